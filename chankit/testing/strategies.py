@@ -15,7 +15,7 @@ from chankit.testing.run import Run
 from chankit.testing.schedule import Schedule
 
 try:
-    from hypothesis import note
+    from hypothesis import currently_in_test_context, note
     from hypothesis import strategies as st
 except ImportError as missing:
     raise ImportError(
@@ -52,26 +52,32 @@ class _DrawnSchedule(Schedule):
         self._seed = seed if data.draw_boolean(0.99) else None
 
     def __repr__(self) -> str:
-        return "<a schedule, told below>" if self._data is not None else super().__repr__()
+        return "<a schedule, told below>" if self._open_data() else super().__repr__()
+
+    def _open_data(self) -> ConjectureData | None:
+        """Where its script is yet to be recorded. Once its example is over, it is a plain one."""
+        return None if self._data is None or self._data.frozen else self._data
 
     def _chooser(self) -> Chooser:
-        if self._data is not None and self._seed is None:
-            self._script, self._data = _draw_script(self._data), None
+        if self._seed is None and (data := self._open_data()):
+            self._script, self._data = _draw_script(data), None
         return super()._chooser()
 
     def _execute(self, chooser: Chooser, fn: Callable[..., Any], call: Callable[[], Any]) -> Run:
         run = super()._execute(chooser, fn, call)
-        if self._data is not None:
-            data, self._data = self._data, None
-            self._seed, self._script = None, chooser.taken
+        if data := self._open_data():
+            self._data, self._seed, self._script = None, None, chooser.taken
             _force_script(data, chooser.taken)
         if isinstance(run.error, Stuck):
             self._source.lose_patience()
         return run
 
     def _tell(self, run: Run) -> None:
-        # Also if it returned: the test's assertions are yet to come.
-        note(_Unwritten(lambda: self.story))
+        if currently_in_test_context():
+            # Also if it returned: the test's assertions are yet to come.
+            note(_Unwritten(lambda: self.story))
+        else:
+            super()._tell(run)
 
 
 class _Unwritten:

@@ -97,6 +97,17 @@ def test_a_drawn_schedule_repeats_itself_and_then_prints_as_itself(schedule):
     assert schedule.run(gather, range(4)) == first == eval(repr(schedule)).run(gather, range(4))
 
 
+def test_a_schedule_still_runs_once_its_example_is_over():
+    found = find(schedules(), lambda each: each.run(gather, [0, 1]) == [1, 0], settings=QUIET)
+    assert found.run(gather, [0, 1]) == [1, 0]
+
+    never_run = find(schedules(), lambda _: True, settings=QUIET)
+    with pytest.raises(Deadlock) as failure:
+        never_run.run(Channel().recv)
+    assert story_of(failure) == never_run.story
+    assert repr(never_run).startswith("Schedule(")
+
+
 @given(
     st.data(),
     st.sampled_from(["float32", "uint8", "bool", [("x", "f8"), ("n", "i2")]]),
