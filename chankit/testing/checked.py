@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 from weakref import WeakKeyDictionary
 
+from chankit._core.errors import checked_count
 from chankit.gpu.backends.cpu import CpuBackend, CpuQueue, Job
 from chankit.gpu.backends.interface import (
     Allocation,
@@ -43,6 +44,8 @@ def checked_device(*, memory: int | None = None) -> Device:
     A kernel's bad index is an `IndexError` for whoever waits on its result. New memory holds NaN
     for floats and the byte `0xA5` otherwise. An unordered access or early reuse is a `StreamRace`.
     """
+    if memory is not None:
+        memory = checked_count(memory, "memory", 0)
     return Device(CheckedBackend(f"checked:{next(_numbers)}", memory))
 
 

@@ -38,6 +38,11 @@ def pytest_configure(config: pytest.Config) -> None:
             from chankit.testing.schedule import Schedule
 
             marker = request.node.get_closest_marker("schedule")
+            if marker and (marker.args or "seed" in marker.kwargs):
+                raise TypeError(
+                    "the `schedule` fixture chooses its own seeds: to replay one schedule, "
+                    "call Schedule(...).run(...) in the test"
+                )
             schedule = Schedule(seed=request.param, **(marker.kwargs if marker else {}))
             request.node.stash[_SCHEDULE] = schedule
             return schedule

@@ -62,6 +62,12 @@ def test_an_unwritten_output_shows_even_in_reused_memory(device):
     assert np.isnan(device.pinned(2)).all()
 
 
+@pytest.mark.parametrize(("memory", "kind"), [("1 GB", TypeError), (-1, ValueError)])
+def test_a_bad_memory_cap(memory, kind):
+    with pytest.raises(kind, match="memory must be"):
+        checked_device(memory=memory)
+
+
 def read_after_write(device):
     x = device.zeros(4)
     device.synchronize()  # The timing could not be luckier.

@@ -12,6 +12,10 @@ from chankit import Channel
 def test_fails_after_the_run(schedule):
     assert schedule.run(Channel(name="jobs").can_recv)
 
+@pytest.mark.schedule("2.2.0>3")
+def test_wants_a_script(schedule):
+    pass
+
 class TestOwnFixture:
     @pytest.fixture
     def schedule(self):
@@ -26,7 +30,8 @@ def test_a_failure_shows_its_story_and_a_projects_own_fixture_wins(tmp_path):
     (tmp_path / "test_user.py").write_text(USERS_TESTS)
     source = "import sys, pytest; pytest.main(sys.argv[1:])"
     output = run_python(source, tmp_path, "--chankit-schedules=2", "--rootdir", tmp_path).stdout
-    assert "2 failed, 1 passed" in output
+    assert "2 failed, 1 passed, 2 errors" in output
+    assert "TypeError: the `schedule` fixture chooses its own seeds" in output
     assert "test_fails_after_the_run[seed=1]" in output
     assert output.count("can_recv on channel 'jobs'") == 2
 
