@@ -29,7 +29,6 @@ class Actor(threading.Thread):
         self.previous_verb = ""
         self.delayed = False  # whether a choice has ever passed it over
         self.waiting_since = 0  # for a turn that it could use, in the scheduler's `_age`
-        self.scheduling = False  # whether it is inside the scheduler, where timers' callbacks run
         self.struck = False  # whether it is to raise `Unwind` when it next runs
         self.ended = False
         self.gone = False  # whether it has left the simulation, by ending or by being stuck

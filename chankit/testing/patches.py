@@ -7,7 +7,7 @@ import gc
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
 from chankit._core.strand import current_strand
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _real_new_event_loop = asyncio.new_event_loop
 _lock = threading.Lock()
 _runs = 0
-_was_collecting = False
+_undo = ExitStack()
 
 
 def _simulation() -> Simulation | None:
@@ -40,9 +40,18 @@ def _wrap_future(future: Any, *, loop: Any = None) -> asyncio.Future[Any]:
     return wrapper
 
 
-def _install(new_event_loop: Any, wrap: Any) -> None:
-    asyncio.new_event_loop = asyncio.events.new_event_loop = new_event_loop
-    asyncio.wrap_future = asyncio.futures.wrap_future = wrap
+def _patch() -> None:
+    if gc.isenabled():
+        _undo.callback(gc.enable)
+        gc.disable()
+    for module, name, ours in (
+        (asyncio, "new_event_loop", _new_event_loop),
+        (asyncio.events, "new_event_loop", _new_event_loop),
+        (asyncio, "wrap_future", _wrap_future),
+        (asyncio.futures, "wrap_future", _wrap_future),
+    ):
+        _undo.callback(setattr, module, name, getattr(module, name))
+        setattr(module, name, ours)
 
 
 @contextmanager
@@ -51,12 +60,10 @@ def patched() -> Iterator[None]:
 
     The collector would run finalizers, and their chankit calls, at a different point each time.
     """
-    global _runs, _was_collecting
+    global _runs
     with _lock:
         if _runs == 0:
-            _was_collecting = gc.isenabled()
-            gc.disable()
-            _install(_new_event_loop, _wrap_future)
+            _patch()
         _runs += 1
     try:
         yield
@@ -64,6 +71,4 @@ def patched() -> Iterator[None]:
         with _lock:
             _runs -= 1
             if _runs == 0:
-                _install(_real_new_event_loop, wrap_future)
-                if _was_collecting:
-                    gc.enable()
+                _undo.close()

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextvars
 import inspect
 import math
 import sys
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from typing import Any, Final
 
-from chankit._core.aio import CoroutineStrand
-from chankit._core.dump import describe
-from chankit._core.frames import outwards, users_place
-from chankit._core.strand import Strand, current_strand
+from chankit._core.frames import outwards
+from chankit._core.strand import current_strand
 from chankit.tasks.task import name_of
 from chankit.testing.actor import Actor, this_actor
 from chankit.testing.choosers import Chooser
@@ -23,16 +20,16 @@ from chankit.testing.loop import VirtualLoop
 from chankit.testing.options import Options
 from chankit.testing.outside import TO_BEGIN, Prospect, holds_within
 from chankit.testing.patches import patched
+from chankit.testing.roll_call import roll_call, unfinished
 from chankit.testing.scheduler import Scheduler
 from chankit.testing.simulation import Simulation
-from chankit.testing.story import Story, printable
+from chankit.testing.story import Story
 
 # A task that is still waiting after the function has returned and so many timers have fired is
 # taken to go on for ever.
 _TIMERS_AFTER_RETURN: Final = 1_000
 # Time spent in these is slow for a reason, and is not being stuck.
 _EXCUSED: Final = frozenset({"bdb", "importlib", "llvmlite", "numba"})
-_MOST_NAMED: Final = 20
 _GLANCE: Final = 0.05
 
 
@@ -82,7 +79,7 @@ class Run:
             if deadline == math.inf:
                 scheduler.unwind()
             return deadline != math.inf
-        if self._returned and next(self._waiting(), None) is None:
+        if self._returned and next(unfinished(scheduler.actors), None) is None:
             self._end(None)  # only idle event loops are left
         elif self._woken_from_outside(deadline):
             pass
@@ -90,9 +87,9 @@ class Run:
             self._timers_after_return += self._returned
             return True
         elif self._returned:
-            self._end(Deadlock(self._roll_call(f"{self._name} returned, but left tasks waiting")))
+            self._give_up(Deadlock, f"{self._name} returned, but left tasks waiting")
         else:
-            self._end(Deadlock(self._roll_call("every task is waiting")))
+            self._give_up(Deadlock, "every task is waiting")
         return False
 
     def out_of_steps(self) -> None:
@@ -103,10 +100,14 @@ class Run:
             lines >= len(recent) and waiter.operation.verb in ("send", "recv", "select")
             for waiter, lines in self.story.waits()
         ):
-            self._end(Deadlock(self._roll_call(f"some tasks waited while others ran to {limit}")))
+            self._give_up(Deadlock, f"some tasks waited while others ran to {limit}")
         else:
             headline = f"the run reached its step limit, {limit}: is there an endless loop?"
-            self._end(TooManySteps(self._roll_call(headline)))
+            self._give_up(TooManySteps, headline)
+
+    def cannot_start(self, actor: Actor, error: RuntimeError) -> None:
+        error.add_note(f"It was for {actor.name!r}: each simulated thread is a real one.")
+        self._end(error)
 
     def _main(self, call: Callable[[], Any]) -> None:
         current_strand()  # the copied context still tells of the caller's strand
@@ -176,7 +177,7 @@ class Run:
         if not holds_within(min(deadline - now, limit), settled) and deadline == math.inf:
             threads = ", ".join(repr(thread.name) for thread in outside.plain_threads())
             headline = f"for {limit:g} s, nothing outside the simulation woke a task"
-            self._end(Stuck(self._roll_call(headline + (threads and f" (threads: {threads})"))))
+            self._give_up(Stuck, headline + (threads and f" (threads: {threads})"))
         elif self._interrupted:
             self._end(None)
         return woken()
@@ -198,7 +199,7 @@ class Run:
                         f"{actor.name!r} is stuck outside the simulation: it made no chankit call "
                         f"for {limit:g} s. Does it wait for a real lock that another task holds?"
                     )
-                    self._end(Stuck(self._roll_call(headline)))
+                    self._give_up(Stuck, headline)
                     scheduler.hand_over(scheduler.remove(actor))
                     limit = min(limit, 1.0)
             finally:
@@ -226,30 +227,8 @@ class Run:
             elif failure is not self.error:
                 self.error.add_note(f"{what.capitalize()} failed too: {failure!r}")
 
-    def _waiting(self) -> Iterator[Strand]:
-        """Every task that has begun and not ended. An idle event loop is not one."""
-        for actor in sorted(self._scheduler.actors, key=lambda actor: actor.serial):
-            if (host := actor.strand) is None:
-                continue
-            if actor.loop is None:
-                yield host
-                continue
-            tasks = sorted(asyncio.all_tasks(actor.loop), key=asyncio.Task.get_name)
-            if not tasks and not actor.loop.serving:
-                yield host
-            for task in tasks:
-                yield host.guests.get(id(task)) or CoroutineStrand(host, task)
-
-    def _roll_call(self, headline: str) -> str:
-        lines = [describe(strand) or _whereabouts(strand) for strand in self._waiting()]
-        if len(lines) > _MOST_NAMED:
-            lines[_MOST_NAMED:] = [f"and {len(lines) - _MOST_NAMED} more"]
-        return "\n  ".join(map(printable, [headline, *lines]))
-
-
-def _whereabouts(strand: Strand) -> str:
-    place = users_place(strand.frames())
-    return f"{strand.name()!r} is " + (f"at {place[0]}:{place[1]}" if place else "in chankit")
+    def _give_up(self, kind: type[Exception], headline: str) -> None:
+        self._end(kind(roll_call(headline, self._scheduler.actors)))
 
 
 def _is_excused(actor: Actor) -> bool:

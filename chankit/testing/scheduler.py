@@ -40,12 +40,15 @@ class Referee(Protocol):
 
     def out_of_steps(self) -> None: ...
 
+    def cannot_start(self, actor: Actor, error: RuntimeError) -> None: ...
+
 
 class Scheduler:
     """Hands out turns, and moves the clock.
 
     Attributes:
         actors: those that have not left, highest priority first.
+        deciding: whether the turn is inside the scheduler, where timers' callbacks run.
         finished: set once the last has left, or those that remain have been given up on.
         lock: held while deciding. Only the thread that watches for stuck actors contends for it.
         strikes: how many times the actors have been told to unwind. It is 0 until the run ends.
@@ -55,9 +58,10 @@ class Scheduler:
         self.clock = Clock()
         self.actors: list[Actor] = []
         self.running: Actor | None = None
+        self.deciding = False
         self.steps = 0
         self.strikes = 0
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.finished = threading.Event()
         self._referee = referee
         self._chooser = chooser
@@ -78,7 +82,7 @@ class Scheduler:
 
     def block(self, actor: Actor, until: Callable[[], object], deadline: float) -> None:
         """Let others run until `until()` holds, or until `deadline`."""
-        if actor.gone or actor.scheduling:
+        if actor.gone or self.deciding:
             raise Unwind("this thread cannot wait: its run is over")
         actor.until, actor.deadline = until, deadline
         try:
@@ -94,10 +98,14 @@ class Scheduler:
         return self.running
 
     def hand_over(self, actor: Actor | None) -> None:
-        if actor is None:
-            self.finished.set()
-        else:
-            actor.resume()
+        while actor is not None:
+            try:
+                return actor.resume()
+            except RuntimeError as error:  # the system has no thread left for it
+                with self.lock:
+                    self._referee.cannot_start(actor, error)
+                    actor = self.remove(actor)
+        self.finished.set()
 
     def choose(self, actor: Actor, options: Sequence[int], free: int) -> int:
         moment = actor.next_moment()
@@ -122,7 +130,7 @@ class Scheduler:
             actor.await_turn()
 
     def _decide(self, asker: Actor) -> Actor | None:
-        asker.scheduling = True
+        self.deciding = True
         try:
             self.steps += 1
             if self.steps > self._last_step:
@@ -135,7 +143,7 @@ class Scheduler:
                 incumbent = None
             return None
         finally:
-            asker.scheduling = False
+            self.deciding = False
 
     def _choose_actor(self, asker: Actor, incumbent: Actor | None) -> Actor | None:
         """Return who runs next, or `None` after moving time or ringing an alarm."""

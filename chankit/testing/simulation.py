@@ -62,7 +62,7 @@ class Simulation(Runtime):
         actor = this_actor()
         if actor.gone and not actor.ended and verb not in _ENDINGS:
             raise Unwind("this thread was stuck, and its run is over")
-        if actor.gone or actor.scheduling:
+        if actor.gone or self.scheduler.deciding:
             return
         # Whether finished work is waited for at all depends on its timing, so that is no step.
         if verb == "wait" and self.outside.let_finish(subjects):

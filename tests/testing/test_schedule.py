@@ -100,6 +100,13 @@ def test_runs_on_two_threads_at_once_do_not_meet():
     assert first.result() == second.result() == orders()
 
 
+def test_a_run_gives_back_the_functions_that_it_found(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(asyncio, "new_event_loop", own := object())
+        assert Schedule().run(lambda: asyncio.run(asyncio.sleep(3600, "slept"))) == "slept"
+        assert asyncio.new_event_loop is own
+
+
 def test_a_schedule_keeps_no_item_alive():
     class Item:
         pass
@@ -336,6 +343,22 @@ class TestFailures:
     def test_the_functions_own_error_wins_over_the_tasks_it_left(self):
         with pytest.raises(ZeroDivisionError):
             Schedule().run(lambda: (go(Channel().recv), go(Channel().arecv), 1 / 0))
+
+    @pytest.mark.parametrize("spare", range(4))
+    def test_running_out_of_threads(self, monkeypatch, spare):
+        start, started = threading.Thread.start, []
+
+        def start_if_spare(thread):
+            if len(started) == spare:
+                raise RuntimeError("can't start new thread")
+            started.append(thread)
+            start(thread)
+
+        monkeypatch.setattr(threading.Thread, "start", start_if_spare)
+        for seed in range(5):
+            started.clear()
+            with pytest.raises(RuntimeError, match="can't start new thread\nIt was for '"):
+                Schedule(seed=seed).run(three_senders)
 
     def test_ctrl_c_unwinds_the_run(self):
         def main():
