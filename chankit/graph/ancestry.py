@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from operator import attrgetter
 
 from chankit.graph.dependencies import Step
 
@@ -13,11 +12,9 @@ from chankit.graph.dependencies import Step
 WINDOW = 1024
 _IN_WINDOW = (1 << WINDOW) - 1
 
-_index = attrgetter("_index")
-
 
 class Ancestry:
-    """Steps are split into chains, along which each follows the one before it.
+    """Steps, known by their indices, are split into chains, along which each follows the last.
 
     Attributes:
         predecessors: for each step, those that it follows directly and in no other way.
@@ -25,40 +22,41 @@ class Ancestry:
     """
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        self.predecessors: list[Sequence[Step]] = []
+        self.predecessors: list[tuple[int, ...]] = []
         self.chains: list[int] = []
+        self._causes = [step._causes for step in steps]
         self._masks: list[int] = []  # Bit k: whether the step k places back is it or an ancestor.
-        ends: set[Step] = set()
-        for step in steps:
-            predecessors = self.latest(step._causes)
-            mask, chain = 1, step._index
+        ends: set[int] = set()
+        for step, causes in enumerate(self._causes):
+            predecessors = self.latest(causes)
+            mask, chain = 1, step
             for earlier in predecessors:
-                if (gap := step._index - earlier._index) < WINDOW:
-                    mask |= self._masks[earlier._index] << gap
-                if chain == step._index and earlier in ends:
+                if step - earlier < WINDOW:
+                    mask |= self._masks[earlier] << (step - earlier)
+                if chain == step and earlier in ends:
                     ends.remove(earlier)
-                    chain = self.chains[earlier._index]
+                    chain = self.chains[earlier]
             ends.add(step)
             self.predecessors.append(predecessors)
             self.chains.append(chain)
             self._masks.append(mask & _IN_WINDOW)
 
-    def latest(self, steps: Collection[Step]) -> Sequence[Step]:
+    def latest(self, steps: Collection[int]) -> tuple[int, ...]:
         """Those of `steps` that no other of them is known to follow, last first."""
         if len(steps) < 2:
             return tuple(steps)
-        ordered = sorted(steps, key=_index, reverse=True)
+        ordered = sorted(steps, reverse=True)
         kept, chains, mask, later = [], set(), 0, ordered[0]
         for step in ordered:
-            mask >>= later._index - step._index
-            chain = self.chains[step._index]
-            if not (mask & 1 or chain in chains or step in later._causes):
+            mask >>= later - step
+            chain = self.chains[step]
+            if not (mask & 1 or chain in chains or step in self._causes[later]):
                 kept.append(step)
             chains.add(chain)
-            mask |= self._masks[step._index]
+            mask |= self._masks[step]
             later = step
-        return kept
+        return tuple(kept)
 
-    def follows(self, step: Step, earlier: Step) -> bool:
+    def follows(self, step: int, earlier: int) -> bool:
         """Whether `step` is known to follow `earlier`, which comes before it in the program."""
         return len(self.latest((step, earlier))) == 1

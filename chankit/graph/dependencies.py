@@ -3,12 +3,17 @@
 Each write gives a variable a new version, and each version has at most one `Value` on the host and
 one on the device. A copy always makes a new array, so it overwrites nothing. A kernel overwrites
 only the device's array, and a host function only the host's: each follows the users of that one.
+
+The cycle collector's full passes would dominate the planning of a large graph, so a plan keeps few
+objects that it tracks: steps refer to each other by index, and edges are made only when asked for.
 """
 
 from __future__ import annotations
 
 import enum
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from chankit.gpu import Kernel
 from chankit.graph.graph import Graph, Operation, Reference, Role, Variable
@@ -24,7 +29,7 @@ class StepKind(enum.Enum):
 
 
 class Hazard(enum.Flag):
-    """Why one step follows another."""
+    """Why one step follows another. An edge may have several, as flags."""
 
     READ_AFTER_WRITE = enum.auto()
     WRITE_AFTER_READ = enum.auto()
@@ -88,7 +93,8 @@ class Step:
         self._targets: Sequence[Value] = ()  # What a kernel writes into.
         self._writes: Sequence[Value] = ()
         self._shapes: tuple[Value, ...] = ()  # Taken from what it writes, as soon as it has.
-        self._causes: dict[Step, Edge] = {}  # Redundant ones included.
+        # The steps that it follows, redundant ones included, and whether that edge guards data.
+        self._causes: dict[int, bool] = {}
 
     def __repr__(self) -> str:
         return f"<{self.kind.value} {self.name!r}>"
@@ -98,7 +104,9 @@ class Edge:
     """`target` follows `source`.
 
     Attributes:
-        hazards: why.
+        source: the earlier `Step`.
+        target: the later one.
+        hazards: why, as `Hazard` flags.
         guarded: the variables that link the two, and that `source` is still using on its stream
             after it has been launched. Only these can need an event.
     """
@@ -115,31 +123,34 @@ class Edge:
         return f"<Edge from {self.source!r} to {self.target!r}>"
 
 
-class _History:
-    """A variable, at some point of the program."""
-
-    __slots__ = ("host_readers", "host_writer", "values", "version", "writer")
-
-    def __init__(self) -> None:
-        self.version = 0
-        self.writer: Step | None = None
-        # This version's values so far: by whether on the device, or by the path of a shape.
-        self.values: dict[bool | tuple[str, ...], Value] = {}
-        self.host_writer: Step | None = None
-        self.host_readers: list[Step] = []  # Since `host_writer`, of any version.
-
-
 class Dependencies:
     """The steps of `graph` in program order, and the values that they pass."""
 
     def __init__(self, graph: Graph, has_device: bool, fetch: Sequence[Variable]) -> None:
         self.steps: list[Step] = []
         self.values: list[Value] = []
-        self._histories: dict[Variable, _History] = {}
+        self._links: list[Any] = []  # The arguments of each `_link`, end to end.
+        # Each variable, at the point of the program that has been reached:
+        self._written: dict[Variable, Value] = {}  # Its newest version, as its writer left it.
+        self._placed: tuple[dict[Variable, Value], ...] = ({}, {})  # That version, by `on_device`.
+        self._shapes: dict[tuple[Variable, int, tuple[str, ...]], Value] = {}
+        self._host_writer: dict[Variable, Step] = {}
+        self._host_readers: defaultdict[Variable, list[Step]] = defaultdict(list)  # Since then.
         for operation in graph._operations:
             self._add_operation(operation, has_device)
         self.fetches = [self._value(variable, on_device=False) for variable in fetch]
-        del self._histories
+        del self._written, self._placed, self._shapes, self._host_writer, self._host_readers
+
+    def edges(self) -> dict[tuple[int, int], Edge]:
+        """Every dependency, by the indices of its source and its target."""
+        edges: dict[tuple[int, int], Edge] = {}
+        for at in range(0, len(self._links), 4):
+            source, target, hazard, guarded = self._links[at : at + 4]
+            edge = edges.setdefault((source._index, target._index), Edge(source, target, hazard))
+            edge.hazards |= hazard
+            if guarded is not None and guarded not in edge.guarded:
+                edge.guarded += (guarded,)
+        return edges
 
     def _add_operation(self, operation: Operation, has_device: bool) -> None:
         is_kernel = isinstance(operation.function, Kernel)
@@ -158,8 +169,8 @@ class Dependencies:
         else:
             value = self._value(variable, on_device)
             if not on_device:
-                self._histories[variable].host_readers.append(step)
-        _link(value.maker, step, Hazard.READ_AFTER_WRITE, None if value.path else variable)
+                self._host_readers[variable].append(step)
+        self._link(value.maker, step, Hazard.READ_AFTER_WRITE, None if value.path else variable)
         _use(value, step)
         return value
 
@@ -168,37 +179,37 @@ class Dependencies:
             return self._read(step, variable, on_device)
         value = self._value(variable, on_device)
         for reader in value.users:
-            _link(reader, step, Hazard.WRITE_AFTER_READ, variable)
+            self._link(reader, step, Hazard.WRITE_AFTER_READ, variable)
         if not value.users:  # Otherwise the readers follow the writer already.
-            _link(value.maker, step, Hazard.WRITE_AFTER_WRITE, variable)
+            self._link(value.maker, step, Hazard.WRITE_AFTER_WRITE, variable)
         value.overwritten = True
         _use(value, step)
         return value
 
     def _write(self, step: Step, variable: Variable, on_device: bool) -> Value:
-        history = self._history(variable)
         if not on_device:
             # An upload has finished with the host's array when it returns, so nothing is guarded.
-            for reader in history.host_readers:
-                _link(reader, step, Hazard.WRITE_AFTER_READ, None)
-            _link(history.host_writer, step, Hazard.WRITE_AFTER_WRITE, None)
-            history.host_writer, history.host_readers = step, []
-        history.version += 1
-        history.writer = step
-        history.values = {on_device: self._new_value(variable, on_device, step)}
-        return history.values[on_device]
+            for reader in self._host_readers.pop(variable, ()):
+                self._link(reader, step, Hazard.WRITE_AFTER_READ, None)
+            self._link(self._host_writer.get(variable), step, Hazard.WRITE_AFTER_WRITE, None)
+            self._host_writer[variable] = step
+        value = self._new_value(variable, self._version(variable) + 1, on_device, step)
+        self._written[variable] = self._placed[on_device][variable] = value
+        self._placed[not on_device].pop(variable, None)
+        return value
 
     def _value(self, variable: Variable, on_device: bool) -> Value:
         """The newest version in that place, after a copy if this is the first to ask."""
-        history = self._history(variable)
-        if on_device not in history.values:
+        if (value := self._placed[on_device].get(variable)) is None:
+            version = self._version(variable)
             # A feed starts on the host. What is kept between runs starts wherever it is wanted.
-            at_hand = history.writer is None and not (variable._role is Role.FEED and on_device)
+            at_hand = version == 0 and not (variable._role is Role.FEED and on_device)
             copy = None if at_hand else self._add_copy(variable, on_device)
-            history.values[on_device] = value = self._new_value(variable, on_device, copy)
+            value = self._new_value(variable, version, on_device, copy)
+            self._placed[on_device][variable] = value
             if copy is not None:
                 copy._writes = (value,)
-        return history.values[on_device]
+        return value
 
     def _add_copy(self, variable: Variable, to_device: bool) -> Step:
         step = Step(StepKind.UPLOAD if to_device else StepKind.DOWNLOAD, variable.name)
@@ -207,21 +218,22 @@ class Dependencies:
         return step
 
     def _shape(self, variable: Variable, path: tuple[str, ...]) -> Value:
-        history = self._history(variable)
-        if path not in history.values:
-            history.values[path] = value = self._new_value(variable, False, history.writer)
+        version = self._version(variable)
+        if (value := self._shapes.get((variable, version, path))) is None:
+            writer = self._written[variable].maker if version else None
+            value = self._new_value(variable, version, False, writer)
             value.path = path
-            if history.writer is not None:
-                history.writer._shapes += (value,)
-        return history.values[path]
+            self._shapes[variable, version, path] = value
+            if writer is not None:
+                writer._shapes += (value,)
+        return value
 
-    def _history(self, variable: Variable) -> _History:
-        if variable not in self._histories:
-            self._histories[variable] = _History()
-        return self._histories[variable]
+    def _version(self, variable: Variable) -> int:
+        return self._written[variable].version if variable in self._written else 0
 
-    def _new_value(self, variable: Variable, on_device: bool, maker: Step | None) -> Value:
-        version = self._histories[variable].version
+    def _new_value(
+        self, variable: Variable, version: int, on_device: bool, maker: Step | None
+    ) -> Value:
         self.values.append(Value(len(self.values), variable, version, on_device, maker))
         return self.values[-1]
 
@@ -229,18 +241,18 @@ class Dependencies:
         step._index = len(self.steps)
         self.steps.append(step)
 
+    def _link(
+        self, source: Step | None, target: Step, hazard: Hazard, guarded: Variable | None
+    ) -> None:
+        if source is None or source is target:
+            return
+        if source.kind is StepKind.HOST:
+            guarded = None
+        self._links += (source, target, hazard, guarded)
+        causes = target._causes
+        causes[source._index] = guarded is not None or causes.get(source._index, False)
+
 
 def _use(value: Value, step: Step) -> None:
     if not value.users or value.users[-1] is not step:
         value.users.append(step)
-
-
-def _link(source: Step | None, target: Step, hazard: Hazard, guarded: Variable | None) -> None:
-    if source is None or source is target:
-        return
-    if (edge := target._causes.get(source)) is None:
-        edge = target._causes[source] = Edge(source, target, hazard)
-    else:
-        edge.hazards |= hazard
-    if guarded is not None and source.kind is not StepKind.HOST and guarded not in edge.guarded:
-        edge.guarded += (guarded,)

@@ -80,7 +80,7 @@ class Frame:
 
     def perform(self, step: Step) -> None:
         """Run or launch `step`, keep its results, and let go of what it was the last to need."""
-        slots, lifetimes = self._slots, self._plan._lifetimes
+        slots = self._slots
         if step.kind is StepKind.HOST:
             results = self._call(step)
         else:
@@ -93,13 +93,13 @@ class Frame:
         for shape in step._shapes:
             (whole,) = (each for each in step._writes if each.variable is shape.variable)
             slots[shape.slot] = places.attribute(slots[whole.slot], shape.path)
-        for value in lifetimes.releases[step._index]:
-            if lifetimes.holders[value.slot] > 1:
+        for slot, shared in self._plan._lifetimes.releases[step._index].items():
+            if shared:
                 with self._lock:
-                    self._holders[value.slot] -= 1
-                    if self._holders[value.slot]:
+                    self._holders[slot] -= 1
+                    if self._holders[slot]:
                         continue
-            slots[value.slot] = None
+            slots[slot] = None
 
     def settle(self) -> list[tuple[Step, Exception]]:
         """Wait for all that was launched. Return each error, with the step in which it began."""

@@ -16,14 +16,15 @@ class Lifetimes:
     """A value lasts until its last use, or if nothing uses it, until it has been written.
 
     Attributes:
-        releases: for each step, the values of which it may be the last user.
+        releases: for each step, the slots of the values of which it may be the last user, and
+            whether other steps may be too.
         holders: for each value, how many steps release it. It goes with the last to get there.
         spares: for each step that has any, the inputs whose memory its result may take.
     """
 
     def __init__(self, analyzer: StreamAnalyzer, inplace: bool) -> None:
         program = analyzer._program
-        self.releases: list[list[Value]] = [[] for _ in program.steps]
+        self.releases: list[dict[int, bool]] = [{} for _ in program.steps]
         self.holders = [0] * len(program.values)
         self.spares: dict[Step, list[Value]] = {}
         fetched = set(program.fetches)
@@ -31,12 +32,14 @@ class Lifetimes:
             if value in fetched:
                 continue
             users = value.users or ([] if value.maker is None else [value.maker])
-            last_users = analyzer._ancestry.latest(users)
+            last_users = analyzer._ancestry.latest([user._index for user in users])
             self.holders[value.slot] = len(last_users)
-            for step in last_users:
-                self.releases[step._index].append(value)
-            if inplace and len(last_users) == 1 and _may_reuse(last_users[0], value, analyzer):
-                self.spares.setdefault(last_users[0], []).append(value)
+            for index in last_users:
+                self.releases[index][value.slot] = len(last_users) > 1
+            if inplace and len(last_users) == 1:
+                step = program.steps[last_users[0]]
+                if _may_reuse(step, value, analyzer):
+                    self.spares.setdefault(step, []).append(value)
 
 
 def is_the_runs_own(value: Value) -> bool:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+
 from chankit.graph import dot
 from chankit.graph.dependencies import Edge, Step, StepKind
 from chankit.graph.graph import Operation, Role, Variable
@@ -34,16 +37,17 @@ class Plan:
         ]
         self._roots = [step for step in self.steps if not step._causes]
         self._awaited = list(map(len, ancestry.predecessors))
-        # Each with whether it may stay on the worker that ran its predecessor.
-        self._successors: list[list[tuple[Step, bool]]] = [[] for _ in self.steps]
+        # By index, each with whether it may stay on the worker that ran its predecessor.
+        self._successors: list[dict[int, bool]] = [{} for _ in self.steps]
         for step, predecessors in zip(self.steps, ancestry.predecessors, strict=True):
-            for earlier in predecessors:
+            for index in predecessors:
+                earlier = self.steps[index]
                 alike = (earlier.kind is StepKind.HOST) == (step.kind is StepKind.HOST)
                 stays = alike and analyzer._sync(earlier, step) is Sync.DIRECT
-                self._successors[earlier._index].append((step, stays))
-        for successors in self._successors:
+                self._successors[index][step._index] = stays
+        for index, successors in enumerate(self._successors):
             if len(successors) > 1:
-                _put_downloads_first(successors)
+                self._successors[index] = _downloads_first(successors, self.steps)
         on_host = [step._index for step in self.steps if step.kind is StepKind.HOST]
         self._host_width = len({ancestry.chains[index] for index in on_host})
         self._launches = len(on_host) < len(self.steps)
@@ -51,13 +55,13 @@ class Plan:
     @property
     def edges(self) -> list[Edge]:
         """The dependencies that no others imply. A step starts once these have let it."""
-        predecessors = self.analyzer._ancestry.predecessors
-        return [step._causes[each] for step in self.steps for each in predecessors[step._index]]
+        edges, predecessors = self._edges, self.analyzer._ancestry.predecessors
+        return [edges[each, at] for at, sources in enumerate(predecessors) for each in sources]
 
     @property
     def waits(self) -> list[Edge]:
         """The dependencies at which a stream or the host waits for an event, implied or not."""
-        edges = (edge for step in self.steps for edge in step._causes.values())
+        edges = (self._edges[each, step._index] for step in self.steps for each in step._causes)
         return [edge for edge in edges if self.sync_for(edge) is not Sync.DIRECT]
 
     def sync_for(self, edge: Edge) -> Sync:
@@ -66,12 +70,14 @@ class Plan:
 
     def successors(self, operation: Operation | Step) -> list[Step]:
         """The targets of its `edges`."""
-        return [step for step, _ in self._successors[self.analyzer.step_for(operation)._index]]
+        successors = self._successors[self.analyzer.step_for(operation)._index]
+        return [self.steps[index] for index in successors]
 
     def frees(self, operation: Operation | Step) -> list[Variable]:
         """The temporaries that go after it, or after the last of several such steps."""
         releases = self._lifetimes.releases[self.analyzer.step_for(operation)._index]
-        return [value.variable for value in releases if is_the_runs_own(value)]
+        values = [self.analyzer._program.values[slot] for slot in releases]
+        return [value.variable for value in values if is_the_runs_own(value)]
 
     def reuses(self, operation: Operation | Step) -> list[Variable]:
         """The inputs of which its result overwrites one, if shape and dtype agree."""
@@ -85,10 +91,13 @@ class Plan:
     def __repr__(self) -> str:
         return f"<Plan of {len(self.steps)} steps on {len(self.analyzer.streams)} streams>"
 
+    @functools.cached_property
+    def _edges(self) -> dict[tuple[int, int], Edge]:
+        return self.analyzer._program.edges()
 
-def _put_downloads_first(successors: list[tuple[Step, bool]]) -> None:
+
+def _downloads_first(successors: dict[int, bool], steps: Sequence[Step]) -> dict[int, bool]:
     # One thread launches. If it went on with a long chain of kernels first, the host would wait
     # for that long, and the array would be held.
-    if any(step.kind is StepKind.DOWNLOAD for step, _ in successors):
-        successors.sort(key=lambda successor: successor[0].kind is not StepKind.DOWNLOAD)
-        successors[:] = [(step, False) for step, _ in successors]
+    downloads = [index for index in successors if steps[index].kind is StepKind.DOWNLOAD]
+    return dict.fromkeys([*downloads, *successors], False) if downloads else successors

@@ -144,13 +144,14 @@ class Run:
         return foreign
 
     def _release_successors(self, step: Step) -> Step | None:
-        staying = None
-        for successor, stays in self._plan._successors[step._index]:
-            if self._plan._awaited[successor._index] > 1:
+        plan, staying = self._plan, None
+        for index, stays in plan._successors[step._index].items():
+            if plan._awaited[index] > 1:
                 with self._lock:
-                    self._awaited[successor._index] -= 1
-                    if self._awaited[successor._index]:
+                    self._awaited[index] -= 1
+                    if self._awaited[index]:
                         continue
+            successor = plan.steps[index]
             if stays and staying is None:
                 staying = successor
             else:

@@ -24,7 +24,7 @@ Node = TypeVar("Node", bound=Operation | Step)
 
 
 class Sync(enum.Enum):
-    """How an edge is kept."""
+    """How an edge is kept: with no event, or by a stream or a thread that waits for one."""
 
     DIRECT = "direct"
     STREAM_WAIT = "stream wait"
@@ -96,8 +96,7 @@ class StreamAnalyzer:
 
     def _sync(self, source: Step, target: Step) -> Sync:
         first, second = self._streams[source._index], self._streams[target._index]
-        edge = target._causes.get(source)
-        if first is None or first == second or (edge is not None and not edge.guarded):
+        if first is None or first == second or not target._causes.get(source._index, True):
             return Sync.DIRECT
         return Sync.HOST_WAIT if second is None else Sync.STREAM_WAIT
 
@@ -106,19 +105,19 @@ def _assign_streams(steps: Sequence[Step], ancestry: Ancestry, limit: int) -> li
     """Each kernel hands its stream on to one later kernel, so the other branches get others."""
     fixed = {StepKind.HOST: None, StepKind.UPLOAD: UPLOADS, StepKind.DOWNLOAD: DOWNLOADS}
     streams: list[str | None] = []
-    heirless: dict[Step, str] = {}
-    last_on: dict[str, Step] = {}
+    heirless: dict[int, str] = {}
+    last_on: dict[str, int] = {}
     in_turn = (f"compute {number % limit}" for number in itertools.count())
-    for step in steps:
+    for index, step in enumerate(steps):
         if step.kind is not StepKind.KERNEL:
             streams.append(fixed[step.kind])
             continue
         forebears = itertools.chain(
-            ancestry.predecessors[step._index],
-            (last for last in last_on.values() if ancestry.follows(step, last)),
+            ancestry.predecessors[index],
+            (last for last in last_on.values() if ancestry.follows(index, last)),
         )
         forebear = next((each for each in forebears if each in heirless), None)
         stream = next(in_turn) if forebear is None else heirless.pop(forebear)
-        heirless[step], last_on[stream] = stream, step
+        heirless[index], last_on[stream] = stream, index
         streams.append(stream)
     return streams
