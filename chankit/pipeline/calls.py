@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections.abc import AsyncIterable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from types import CoroutineType
 from typing import Any, Final, NoReturn
@@ -13,14 +13,13 @@ from typing import Any, Final, NoReturn
 from chankit._core.errors import checked_count
 from chankit.pipeline import executors
 from chankit.pipeline.crew import Crew
+from chankit.pipeline.executors import Function
 from chankit.pipeline.failures import refuse, unless_stopping
-from chankit.pipeline.sources import finish, for_generator
+from chankit.pipeline.iterators import give_each
 from chankit.pipeline.stages import Stage, check_callable
 from chankit.pipeline.wiring import Station
 from chankit.pipeline.worker import BLOCKED, BUSY, STARVED, Worker
 from chankit.tasks.task import is_async
-
-Function = Callable[[Any], Any]
 
 WHOLE: Final[Any] = object()
 
@@ -71,10 +70,12 @@ class Call(Stage):
 
 
 class Map(Call):
-    at: Any = WHOLE
+    def __init__(self, *args: Any, at: Any = WHOLE, bulky: bool = False) -> None:
+        super().__init__(*args, bulky=bulky)
+        self._at = at
 
     async def apply(self, fn: Function, worker: Worker) -> None:
-        at = self.at
+        at = self._at
         if worker.hurries and at is WHOLE and not self.bulky:
             await _map_in_a_hurry(fn, worker)
         while True:
@@ -99,9 +100,8 @@ async def _map_in_a_hurry(fn: Function, worker: Worker) -> NoReturn:
     For a cheap function, those two calls would cost more than all the rest.
     """
     inbox, outbox, switch = worker.inbox, worker.outbox, worker.switch
-    ready, held, capacity = inbox.state.buffer, outbox.state.buffer, outbox.state.capacity
-    recv, send = inbox.channel.recv, outbox.channel.send
-    pop = ready.popleft if inbox.refill else recv
+    ready, held, capacity = inbox.held, outbox.held, outbox.capacity
+    pop, recv, send = inbox.quickest_recv(), inbox.channel.recv, outbox.channel.send
     while True:
         if ready or (inbox.refill and inbox.refill()):
             item = pop()
@@ -115,7 +115,9 @@ async def _map_in_a_hurry(fn: Function, worker: Worker) -> NoReturn:
         except BaseException as error:
             worker.position = outbox.items + worker.items_failed
             await worker.fail(item, 1, unless_stopping(error))
+            del item
             continue
+        del item
         if len(held) < capacity:
             send(result)
         else:
@@ -123,7 +125,7 @@ async def _map_in_a_hurry(fn: Function, worker: Worker) -> NoReturn:
             send(result)
             switch(BUSY)
         outbox.items += 1
-        del item, result
+        del result
 
 
 class Filter(Call):
@@ -143,8 +145,6 @@ class Filter(Call):
 
 
 class FlatMap(Call):
-    """Each piece takes over one of its item's weight, or is new to the run once that is used up."""
-
     def length(self) -> None:
         return None
 
@@ -153,42 +153,24 @@ class FlatMap(Call):
             await self._expand(fn, worker, *await worker.take())
 
     async def _expand(self, fn: Function, worker: Worker, item: Any, weight: int) -> None:
-        pieces: Any = None
-        count, giving = 0, False
+        failure: BaseException | None
         try:
             pieces = fn(item)
             if type(pieces) is CoroutineType:
                 pieces = await pieces if worker.awaits else refuse(pieces)
-            awaits = isinstance(pieces, AsyncIterable) and not isinstance(pieces, Iterable)
+            # A channel or a pipeline is both kinds of iterable, and must not block a loop.
+            awaits = isinstance(pieces, AsyncIterable)
             if awaits and not worker.awaits:
-                pieces = refuse(pieces)
+                awaits = False if isinstance(pieces, Iterable) else refuse(pieces)
             pieces = aiter(pieces) if awaits else iter(pieces)
-            thrown = None
-            while True:
-                try:
-                    if awaits:
-                        piece = await (anext(pieces) if thrown is None else pieces.athrow(thrown))
-                    else:
-                        piece = next(pieces) if thrown is None else pieces.throw(thrown)
-                except StopAsyncIteration if awaits else StopIteration:  # noqa: B030
-                    break
-                count += 1
-                worker.created += count > weight
-                giving, thrown = True, None
-                try:
-                    await worker.give(piece, 1, last=False)
-                except BaseException as error:
-                    thrown = for_generator(pieces, error, worker.station)
-                giving = False
         except BaseException as error:
-            if giving:
-                raise
-            await worker.fail(item, max(0, weight - count), unless_stopping(error))
+            count, failure = 0, unless_stopping(error)
         else:
+            count, failure = await give_each(pieces, awaits, worker, weight)
+        if failure is None:
             await worker.drop(max(0, weight - count), items=count == 0)
-        finally:
-            if worker.awaits or not inspect.isasyncgen(pieces):
-                await finish(pieces)
+        else:
+            await worker.fail(item, max(0, weight - count), failure)
 
 
 def _is_async_generator(fn: object) -> bool:

@@ -12,12 +12,15 @@ from __future__ import annotations
 
 import enum
 import itertools
-from typing import Any
+from typing import Any, Final
 
 from chankit._core.errors import ChannelClosed
 from chankit.channels.channel import Channel
 from chankit.pipeline.wiring import Body, Station
 from chankit.pipeline.worker import STARVED, Worker
+
+# Each place costs a channel before the first item comes, so a vast capacity must not set them.
+MOST_SPARE_PLACES: Final = 1024
 
 
 class _News(enum.Enum):
@@ -30,7 +33,7 @@ class _News(enum.Enum):
 
 class Crew:
     def __init__(self, station: Station, size: int, ordered: bool) -> None:
-        places = 2 * size + int(station.outbox.state.capacity)
+        places = 2 * size + min(station.outbox.capacity, MOST_SPARE_PLACES)
         self.window: Channel[None] = Channel(places, name=f"window of {station.name}")
         self.turn: Channel[int] = Channel(1, name=f"input of {station.name}")
         self.turn.send(0)

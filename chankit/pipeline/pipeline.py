@@ -9,14 +9,15 @@ from typing import Any, Generic, Literal, Protocol, TypedDict, TypeVar, Unpack, 
 
 from chankit.channels.ends import Sender
 from chankit.channels.state import Overflow
-from chankit.pipeline.arrays import ToDevice, ToHost
 from chankit.pipeline.calls import WHOLE, Filter, FlatMap, Map
 from chankit.pipeline.failures import Failure
+from chankit.pipeline.holding import Batch, Buffer
 from chankit.pipeline.junctions import Broadcast, Merge, Tap
 from chankit.pipeline.run import Run
 from chankit.pipeline.sources import Source
-from chankit.pipeline.stages import Batch, Buffer, Stage, default_name
+from chankit.pipeline.stages import Stage, default_name
 from chankit.pipeline.through import Through
+from chankit.pipeline.transfers import ToDevice, ToHost
 
 T_co = TypeVar("T_co", covariant=True)
 T = TypeVar("T")
@@ -104,9 +105,7 @@ class Pipeline(Generic[T_co]):
                 `Executor` or a Dask client is used and left open.
         """
         name = default_name(fn, name, "map")
-        stage = Map(self._last, fn, name, capacity, workers, ordered, executor)
-        stage.at = at
-        return _ending_in(stage)
+        return _ending_in(Map(self._last, fn, name, capacity, workers, ordered, executor, at=at))
 
     def filter(
         self,

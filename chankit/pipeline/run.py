@@ -159,6 +159,8 @@ class _Execution:
     def waits(self, blocks: bool) -> Iterator[tuple[Latch, float | None]]:
         """Yield what to wait for, and for how long, until the cancelled tasks have ended."""
         wiring = self.wiring
+        for link in wiring.links:  # cancellation does not end a wait inside `shielded()`
+            link.shut(RuntimeError(_LEFT))
         if wiring.includes_caller(blocks):
             return
         for task, station in reversed(wiring.tasks.items()):

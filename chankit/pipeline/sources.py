@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import functools
-import inspect
-import itertools
 import threading
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sized
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sized
 from typing import Any
 
 from chankit._core.errors import ChannelClosed
 from chankit.channels.ends import Receiver
 from chankit.pipeline.failures import ending, unless_stopping, unmistakable
+from chankit.pipeline.iterators import give_each
 from chankit.pipeline.link import Link
 from chankit.pipeline.stages import Stage
 from chankit.pipeline.wiring import Station, Wiring
 from chankit.pipeline.worker import STARVED, Worker
-from chankit.tasks.cancellation import is_cancellation, shielded
 from chankit.tasks.task import is_async
 
 _KINDS = "an iterable, an async iterable or a channel"
@@ -57,8 +55,8 @@ class Source(Stage):
         awaits = isinstance(items, AsyncIterable) and not isinstance(items, Iterable)
         worker = _Reader(station, awaits=awaits)
         station.wiring.sources.append(worker)
-        station.elsewhere = lambda: worker.in_source
-        body = _receive if isinstance(items, Receiver) else _aiterate if awaits else _iterate
+        station.elsewhere = lambda: worker.in_iterator
+        body = _receive if isinstance(items, Receiver) else _iterate
         station.add(worker, functools.partial(body, items))
 
     def _items(self) -> Any:
@@ -80,10 +78,11 @@ class Source(Stage):
 
 
 class _Reader(Worker):
-    """Its `position` is that of the item that it is asking for."""
-
     at_work = True
-    in_source = False
+
+    def switch(self, phase: int) -> None:
+        self.position = self.outbox.items  # it has no input, so a trace numbers what it gives
+        super().switch(phase)
 
 
 def _has_items(source: object) -> bool:
@@ -92,18 +91,15 @@ def _has_items(source: object) -> bool:
 
 
 def _refill(items: Iterator[Any], worker: Worker) -> bool:
-    outbox = worker.outbox
-    buffer = outbox.state.buffer  # only the caller uses this channel
-    buffer.extend(itertools.islice(items, int(outbox.state.capacity)))
-    outbox.items = worker.created = worker.created + len(buffer)
-    if not buffer:
+    count = worker.outbox.stock(items)
+    worker.created += count
+    if not count:
         worker.station.end(None)
-    return bool(buffer)
+    return count > 0
 
 
-async def _receive(channel: Receiver[Any], worker: _Reader) -> None:
+async def _receive(channel: Receiver[Any], worker: Worker) -> None:
     while True:
-        worker.position += 1
         try:
             item = await worker.recv(channel, STARVED)
         except ChannelClosed as closed:
@@ -115,58 +111,16 @@ async def _receive(channel: Receiver[Any], worker: _Reader) -> None:
         del item
 
 
-async def _iterate(items: Iterable[Any], worker: _Reader) -> None:
-    worker.in_source = True
-    iterator, thrown = _open(_iter, items, worker), None
+async def _iterate(items: Any, worker: Worker) -> None:
+    worker.in_iterator = not worker.awaits
     try:
-        while True:
-            worker.position += 1
-            worker.in_source = True
-            try:
-                item = next(iterator) if thrown is None else iterator.throw(thrown)
-            except StopIteration:
-                return
-            except BaseException as error:
-                raise worker.halt(0, unless_stopping(error), 1) from None
-            worker.in_source, thrown = False, None
-            worker.created += 1
-            try:
-                await worker.give(item, 1, last=False)
-            except BaseException as error:
-                thrown = for_generator(iterator, error, worker.station)
-            del item
-    finally:
-        worker.in_source = False
-        await finish(iterator)
-
-
-async def _aiterate(items: AsyncIterable[Any], worker: _Reader) -> None:
-    iterator, thrown = _open(aiter, items, worker), None
-    try:
-        while True:
-            worker.position += 1
-            try:
-                item = await (anext(iterator) if thrown is None else iterator.athrow(thrown))
-            except StopAsyncIteration:
-                return
-            except BaseException as error:
-                raise worker.halt(0, unless_stopping(error), 1) from None
-            thrown = None
-            worker.created += 1
-            try:
-                await worker.give(item, 1, last=False)
-            except BaseException as error:
-                thrown = for_generator(iterator, error, worker.station)
-            del item
-    finally:
-        await finish(iterator)
-
-
-def _open(start: Callable[[Any], Any], items: Any, worker: _Reader) -> Any:
-    try:
-        return start(items)
+        iterator = aiter(items) if worker.awaits else _iter(items)
     except BaseException as error:  # even `ChannelClosed`, which would pass for the end
+        worker.in_iterator = False
         raise worker.halt(0, unless_stopping(error)) from None
+    worker.position, failure = await give_each(iterator, worker.awaits, worker)
+    if failure is not None:
+        raise worker.halt(0, failure, 1)
 
 
 def _iter(items: Any) -> Any:
@@ -174,24 +128,3 @@ def _iter(items: Any) -> Any:
     if isinstance(items, Sized) and not isinstance(items, Iterable):
         return (items[index] for index in range(len(items)))  # type: ignore[index]
     return iter(items)
-
-
-def for_generator(iterator: object, error: BaseException, station: Station) -> BaseException:
-    """Return `error`, which ended the send of an item, if its `yield` is to raise it. Else raise.
-
-    A group or a timeout around a `yield` cancels the task that runs the generator. Only that block
-    knows what is to come of it.
-    """
-    generates = inspect.isgenerator(iterator) or inspect.isasyncgen(iterator)
-    if generates and is_cancellation(error) and not station.is_stopped():
-        return error
-    raise error
-
-
-async def finish(iterator: object) -> None:
-    """Let a generator that was left early clean up, on the task that ran it."""
-    if inspect.isgenerator(iterator):
-        iterator.close()
-    elif inspect.isasyncgen(iterator):
-        with shielded():
-            await iterator.aclose()

@@ -1,20 +1,16 @@
-"""What all stages have in common, and those that only hold items: `batch` and `buffer`."""
+"""What all stages have in common."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import CoroutineType
 from typing import Any, Final
 
-from chankit._core.errors import ChannelClosed, checked_count, checked_timeout
-from chankit.channels.channel import Channel
-from chankit.channels.state import Overflow
-from chankit.pipeline.failures import ending, refuse, unless_stopping
+from chankit._core.errors import checked_count
 from chankit.pipeline.link import Link
 from chankit.pipeline.wiring import Station, Wiring
 from chankit.pipeline.worker import Worker
-from chankit.tasks.task import is_async, name_of
+from chankit.tasks.task import name_of
 
 # Small items need a deep buffer, to spread the cost of waking a thread. Batches and device arrays
 # need only enough for stages to overlap.
@@ -92,74 +88,3 @@ def default_name(fn: object, name: str | None, kind: str) -> str:
 def check_callable(fn: object, what: str = "fn") -> None:
     if not callable(fn):
         raise TypeError(f"{what} must be callable, not a {type(fn).__name__}")
-
-
-class Buffer(Stage):
-    def __init__(self, before: Stage, capacity: int, overflow: Overflow, name: str) -> None:
-        super().__init__([before], name, capacity)
-        self._overflow = overflow
-        with self.checking():
-            Channel(checked_count(capacity, "capacity", 0), overflow=overflow)
-
-    def station(self, wiring: Wiring, inputs: Sequence[Link]) -> Station:
-        return Station(wiring, self, inputs, self._overflow)
-
-
-class Batch(Stage):
-    def __init__(
-        self,
-        before: Stage,
-        size: int,
-        timeout: float | None,
-        collate: Callable[[list[Any]], Any] | None,
-        drop_last: bool,
-        name: str,
-        capacity: int | None,
-    ) -> None:
-        super().__init__([before], name, capacity, bulky=True)
-        with self.checking():
-            self._size = checked_count(size, "size")
-            self._timeout = checked_timeout(timeout)
-            if collate is not None:
-                check_callable(collate, "collate")
-        self._collate = collate
-        self._drop_last = drop_last
-        self.device = self.device_after
-
-    def staff(self, station: Station) -> None:
-        station.add(Worker(station, awaits=is_async(self._collate)), self.work)
-
-    async def work(self, worker: Worker) -> None:
-        while True:
-            await self._one_batch(worker)
-
-    async def _one_batch(self, worker: Worker) -> None:
-        first, weight = await worker.take()
-        items, now = [first], worker.station.wiring.runtime.now
-        ended, error = False, None
-        deadline = None if self._timeout is None else now() + self._timeout
-        try:
-            while len(items) < self._size:
-                item, more = await worker.take(None if deadline is None else deadline - now())
-                items.append(item)
-                weight += more
-        except TimeoutError:
-            pass
-        except ChannelClosed as closed:
-            ended, error = True, closed.error
-        if ended and self._drop_last:
-            await worker.drop(weight, len(items))
-        else:
-            await self._flush(worker, items, weight)
-        if ended:
-            raise ending(error)
-
-    async def _flush(self, worker: Worker, items: list[Any], weight: int) -> None:
-        try:
-            batch: Any = items if self._collate is None else self._collate(items)
-            if type(batch) is CoroutineType:
-                batch = await batch if worker.awaits else refuse(batch)
-        except BaseException as error:
-            await worker.fail(items, weight, unless_stopping(error), len(items))
-        else:
-            await worker.give(batch, weight)

@@ -30,6 +30,7 @@ class Worker:
         position: of the item last taken, in the stage's input.
         hurries: whether it skips the clock for a call that will not wait, as most do not.
         at_work: whether being busy now is work on an item, which a trace should show.
+        in_iterator: whether its thread is in a call to a user's iterator.
         seconds: by phase, up to `since`, when the current `phase` began.
         created, dropped, failed: the weight that it has added to the run, and taken out.
         items_dropped, items_failed: those items, with a batch counted as one.
@@ -37,6 +38,7 @@ class Worker:
 
     inbox: Link
     at_work = False
+    in_iterator = False
 
     def __init__(self, station: Station, *, awaits: bool = False, timed: bool = True) -> None:
         self.station = station
@@ -83,8 +85,7 @@ class Worker:
     async def take(self, timeout: float | None = None) -> tuple[Any, int]:
         """The next item and its weight. At the end of the input, `ChannelClosed`."""
         inbox = self.inbox
-        # With one reader and one sender to a link, a look tells whether a call will wait.
-        if inbox.state.buffer and self.hurries:
+        if inbox.held and self.hurries:
             parcel = inbox.unpack(inbox.channel.recv())
         else:
             parcel = await self.wait_for_item(timeout)
@@ -93,7 +94,7 @@ class Worker:
 
     async def wait_for_item(self, timeout: float | None = None) -> tuple[Any, int]:
         inbox = self.inbox
-        if inbox.refill is not None and not inbox.state.buffer:
+        if inbox.refill is not None and not inbox.held:
             if self.awaits:  # nothing else may ever suspend it, if it drops every item
                 await asleep(0)
             inbox.refill()
@@ -104,8 +105,8 @@ class Worker:
     async def give(self, item: Any, weight: int, last: bool = True) -> None:
         """Pass on a result: the `last` that the current item has, or one of several."""
         outbox = self.outbox
-        message, state = item if outbox.bare else (item, weight), outbox.state
-        if len(state.buffer) < state.capacity and self.hurries:
+        message = item if outbox.bare else (item, weight)
+        if len(outbox.held) < outbox.capacity and self.hurries:
             outbox.channel.send(message)
         else:
             await self.send(outbox.channel, message)

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from chankit import Channel, Group, Pipeline, TimedOut, dump, go, select, sleep
+from chankit import Channel, Group, Pipeline, TimedOut, dump, go, select, shielded, sleep
 from chankit._core.strand import ThreadStrand, current_strand
 from tests.pipeline.helpers import Counted, asame, drain, in_virtual_time, same, totals
 from tests.support import auntil, run_python, until
@@ -276,3 +276,55 @@ def test_ctrl_c_while_the_stages_are_being_told_to_stop_spares_none(monkeypatch)
         monkeypatch.setattr(ThreadStrand, "poke", interrupt)
     until(lambda: "'same' is parked" not in dump())
     assert run.stats().taken == 0
+
+
+def yields_shielded(*_):
+    with shielded():
+        yield from itertools.count()
+
+
+async def ayields_shielded(*_):
+    with shielded():
+        for number in itertools.count():
+            yield number
+
+
+def relays_shielded(inbox, outbox):
+    with shielded():
+        for item in inbox:
+            outbox.send(item)
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        Pipeline(yields_shielded),
+        Pipeline(ayields_shielded).map(same),
+        Pipeline([0]).flat_map(yields_shielded),
+        Pipeline([0]).flat_map(ayields_shielded, workers=2),
+        Pipeline(range(999)).through(relays_shielded),
+        Pipeline([0]).merge(Pipeline(Channel)).through(relays_shielded),
+    ],
+)
+@in_virtual_time
+def test_a_shielded_wait_on_one_of_the_runs_own_channels_does_not_hold_up_leaving(pipeline):
+    with pipeline.run() as run:
+        assert run.recv() == 0
+        sleep(1)
+    stats = run.stats()
+    assert (stats.delivered, stats.failed) == (1, 0)
+    assert stats.abandoned == stats.taken + stats.added - 1 >= 0
+
+
+@pytest.mark.parametrize(
+    "shrink", [lambda p: p.map(id, capacity=0), lambda p: p.batch(3, collate=len, capacity=0)]
+)
+@in_virtual_time
+def test_a_stage_that_waits_for_room_has_let_go_of_its_input(shrink):
+    channel, things = Channel(), [Thing() for _ in range(3)]
+    first = weakref.ref(things[0])
+    with shrink(Pipeline(channel)).run():
+        while things:
+            channel.send(things.pop(0))
+        sleep(1)
+        assert first() is None

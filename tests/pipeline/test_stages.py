@@ -115,6 +115,11 @@ def test_a_slow_item_holds_up_a_bounded_number_behind_it():
         assert [run.recv() for _ in range(2)] == ["slow", 4]
 
 
+def test_a_vast_capacity_costs_nothing_until_it_is_used():
+    pipeline = Pipeline(range(3), capacity=10**12).map(same, workers=2, capacity=10**12)
+    assert list(pipeline) == [0, 1, 2]
+
+
 def test_an_async_stage_feeds_a_thread_stage_at_capacity_one():
     pipeline = Pipeline(range(200)).map(asame, workers=5, capacity=1).map(same, capacity=1)
     assert list(pipeline) == list(range(200))
@@ -199,6 +204,20 @@ def test_each_yield_waits_for_room_and_the_generator_is_closed(workers, held):
             sleep(1)
             assert pieces.taken == taken + 4 + held
     assert pieces.closed
+
+
+@pytest.mark.parametrize("wrap", [same, lambda channel: Pipeline(channel).map(asame)])
+@in_virtual_time
+def test_an_async_flat_map_reads_a_channel_without_blocking_its_loop(wrap):
+    async def feed(channel):
+        with channel:
+            await channel.asend_many("ab")
+
+    async def pieces(_):
+        go(feed, channel := Channel())
+        return wrap(channel)
+
+    assert list(Pipeline(range(2)).flat_map(pieces)) == list("abab")
 
 
 def test_drop_last():

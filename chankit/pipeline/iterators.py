@@ -1,0 +1,63 @@
+"""Giving the items of a user's iterator, for a source or a `flat_map`. A `yield` is a send."""
+
+import inspect
+from typing import Any
+
+from chankit.pipeline.failures import unless_stopping
+from chankit.pipeline.worker import Worker
+from chankit.tasks.cancellation import is_cancellation, shielded
+
+
+async def give_each(
+    iterator: Any, awaits: bool, worker: Worker, weight: int = 0
+) -> tuple[int, BaseException | None]:
+    """Give items until `iterator` ends. Return how many it had, and its exception if it failed.
+
+    Each item takes over one of `weight`, or is new to the run once that is used up.
+    """
+    end = StopAsyncIteration if awaits else StopIteration
+    count, thrown = 0, None
+    try:
+        while True:
+            worker.in_iterator = not awaits
+            try:
+                if awaits:
+                    item = await (anext(iterator) if thrown is None else iterator.athrow(thrown))
+                else:
+                    item = next(iterator) if thrown is None else iterator.throw(thrown)
+            except end:
+                return count, None
+            except BaseException as error:
+                return count, unless_stopping(error)
+            worker.in_iterator, thrown = False, None
+            count += 1
+            worker.created += count > weight
+            try:
+                await worker.give(item, 1, last=False)
+            except BaseException as error:
+                if not _is_for_the_generator(error, iterator, worker):
+                    raise
+                thrown = error
+            del item
+    finally:
+        worker.in_iterator = False
+        await _close(iterator)
+
+
+def _is_for_the_generator(error: BaseException, iterator: object, worker: Worker) -> bool:
+    """Whether `error`, which ended the send of an item, is for its `yield` to raise.
+
+    A group or a timeout around a `yield` cancels the task that runs the generator. Only that block
+    knows what is to come of it.
+    """
+    generates = inspect.isgenerator(iterator) or inspect.isasyncgen(iterator)
+    return generates and is_cancellation(error) and not worker.station.is_stopped()
+
+
+async def _close(iterator: object) -> None:
+    """Let a generator that was left early clean up, on the task that ran it."""
+    if inspect.isgenerator(iterator):
+        iterator.close()
+    elif inspect.isasyncgen(iterator):
+        with shielded():
+            await iterator.aclose()
