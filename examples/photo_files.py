@@ -1,18 +1,37 @@
 """Finding, reading and writing photos, for the examples. Nothing here is about chankit."""
 
 import math
+import os
 import sys
 import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageOps, UnidentifiedImageError
+
+
+@contextmanager
+def _needing_the_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        error.add_note("It comes with chankit[examples]. In a clone: pip install '.[examples]'")
+        raise
+
+
+with _needing_the_extra():
+    from PIL import Image, ImageDraw, ImageOps, UnidentifiedImageError
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".gif", ".webp", ".avif", ".bmp"}
-SUFFIXES |= {".jp2", ".pgm", ".ppm"}
+SUFFIXES |= {".jpe", ".jp2", ".pgm", ".ppm"}
 SUFFIXES |= {".heic", ".heif"}  # Pillow cannot read these, but they are named, not passed over.
+# Thumbnails, deleted files and the like, which Windows, Linux and network drives keep out of sight.
+SYSTEM_FOLDERS = {"$RECYCLE.BIN", "System Volume Information", "lost+found", "@eaDir", "#recycle"}
 RESULT_SUFFIX = ".edges.png"
 SHEET_NAME = "contact-sheet.png"
 SHEET_PHOTOS, SHEET_COLUMNS, TILE, GAP, CAPTION = 56, 7, 128, 6, 16
@@ -31,26 +50,25 @@ class Photo:
 def find(folder: Path | None) -> dict[Path, Path]:
     """Each photo in `folder` and below, by its relative path. `None` gives scikit-image's."""
     if folder is None:
-        folder = Path(str(files("skimage") / "data"))
+        with _needing_the_extra():
+            folder = Path(str(files("skimage") / "data"))
         noise = "multipage_rgb.tif"  # Random float64 numbers, in a layout that Pillow cannot read.
         paths = sorted(path for path in folder.iterdir() if _is_photo(path) and path.name != noise)
         return {Path(path.name): path for path in paths}
     folder = folder.expanduser()
     if not folder.is_dir():
         raise NotADirectoryError(f"there is no folder {str(folder)!r}")
-    found = {path.relative_to(folder): path for path in sorted(folder.rglob("*"))}
-    found = {
-        name: path
-        for name, path in found.items()
-        if not (path.is_dir() or any(part.startswith(".") for part in name.parts))
-        and not (path.name.endswith(RESULT_SUFFIX) or path.name == SHEET_NAME)
-    }
-    photos = {name: path for name, path in found.items() if _is_photo(path)}
-    if not photos:
-        raise FileNotFoundError(f"there are no photos in {str(folder)!r}")
-    if others := [str(name) for name in found if name not in photos]:
-        print(f"Not photos, so left out: {len(others)}, such as {others[0]!r}.", file=sys.stderr)
-    return photos
+    paths, unreadable = _walk(folder)
+    photos = [path for path in paths if _is_photo(path)]
+    others = Counter(path.suffix.lower() for path in set(paths).difference(photos))
+    left_out = ", ".join(f"{count} {suffix!r}" for suffix, count in sorted(others.items()))
+    if not photos and not unreadable:
+        only = f", only files of other kinds: {left_out}" if others else ""
+        raise FileNotFoundError(f"there are no photos in {str(folder)!r}{only}")
+    if others:
+        print(f"Files of other kinds, left out: {others.total()} ({left_out}).", file=sys.stderr)
+    # A folder that cannot be read fails as a photo would, so that it is named.
+    return {path.relative_to(folder): path for path in sorted(photos + unreadable)}
 
 
 def plan(folder: Path | None, results: Path) -> list[Photo]:
@@ -116,6 +134,39 @@ def write_contact_sheet(photos: list[Photo], results: Path) -> None:
         row, column = divmod(number, SHEET_COLUMNS)
         sheet.paste(tile, (GAP + column * across, GAP + row * down))
     write_png(np.asarray(sheet), results / SHEET_NAME)
+
+
+def exit_with(main: Callable[[], int]) -> NoReturn:
+    """Run an example. A bad folder or Ctrl-C ends it without a traceback."""
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except OSError as error:
+        sys.exit(f"error: {error}")
+
+
+def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The files below `folder`, less hidden ones and our results, and the unreadable folders."""
+    paths: list[Path] = []
+    errors: list[OSError] = []
+    seen = set(folder.resolve().parents)  # Links are followed, but not upwards or in circles.
+    for parent, folders, names in os.walk(folder, onerror=errors.append, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not _is_hidden(name))
+        paths += [
+            Path(parent, name)
+            for name in names
+            if not (_is_hidden(name) or name.endswith(RESULT_SUFFIX) or name == SHEET_NAME)
+        ]
+    return paths, [Path(error.filename) for error in errors]
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in SYSTEM_FOLDERS
 
 
 def _is_photo(path: Path) -> bool:

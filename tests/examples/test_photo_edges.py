@@ -1,3 +1,4 @@
+import errno
 import os
 import re
 import signal
@@ -163,7 +164,31 @@ def test_stray_files_are_counted_and_are_no_failure(photos, results, demo, capsy
     os.mkfifo(photos / "pipe.jpg")
     assert demo() == 0
     assert names(results) == {"good.png.edges.png", "contact-sheet.png"}
-    assert "left out: 4" in capsys.readouterr().err
+    assert "left out: 4 (1 '.db', 1 '.jpg', 1 '.mp4', 1 '.txt')" in capsys.readouterr().err
+
+
+def test_linked_folders_are_read_once_and_system_folders_never(tmp_path, photos):
+    for name in ("a.jpe", "@eaDir/a.jpe/thumbnail.jpg", "$RECYCLE.BIN/old.jpg", "../album/b.jpg"):
+        scene(photos / name)
+    scene(tmp_path / "outside.jpg")
+    for name, target in {"album": "../album", "twice": "album", "here": ".", "up": ".."}.items():
+        (photos / name).symlink_to(target)
+    assert [name.as_posix() for name in photo_files.find(photos)] == ["a.jpe", "album/b.jpg"]
+
+
+def test_a_folder_that_cannot_be_read_is_named(photos, results, demo, monkeypatch, capsys):
+    def scandir(path, allowed=os.scandir):  # The tests may run as root, whom nothing is denied.
+        if path == str(photos / "private"):
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return allowed(path)
+
+    scene(photos / "a.png")
+    scene(photos / "private/b.png")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", scandir)
+        assert demo() == 1
+    assert names(results) == {"a.png.edges.png", "contact-sheet.png"}
+    assert f"Cannot read {str(photos / 'private')!r}" in capsys.readouterr().err
 
 
 def test_broken_photos_are_named_and_the_rest_are_finished(photos, results, demo, capsys):
@@ -210,7 +235,7 @@ def test_results_among_the_photos_are_not_taken_for_photos(photos, demo, inside)
     ("args", "words"),
     [
         (["--photos", "missing"], "there is no folder 'missing'"),
-        (["--photos", "photos"], "there are no photos in 'photos'"),
+        (["--photos", "photos"], "no photos in 'photos', only files of other kinds: 1 '.txt'"),
         (["--results", "photos/notes.txt"], "photos/notes.txt"),
     ],
 )
@@ -220,6 +245,12 @@ def test_a_bad_folder_gets_one_clear_line(tmp_path, photos, results, args, words
     assert (finished.returncode, finished.stdout, results.exists()) == (1, "", False)
     (line,) = finished.stderr.splitlines()
     assert words in line
+
+
+def test_the_default_photos_name_the_extra_that_they_come_with(monkeypatch):
+    monkeypatch.setitem(sys.modules, "skimage", None)
+    with pytest.raises(ModuleNotFoundError, match=r"chankit\[examples\]"):
+        photo_files.find(None)
 
 
 def test_an_interrupted_write_leaves_the_old_file(results, monkeypatch):
