@@ -28,6 +28,7 @@ plugins:
           options:
             filters: ["!^_"]
             heading_level: 3
+            inherited_members: true
             merge_init_into_class: true
             show_bases: false
             show_if_no_docstring: true
