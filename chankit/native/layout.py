@@ -12,6 +12,9 @@ PENDING, TIMED_OUT, INTERRUPTED, CLAIMED_IN_PYTHON = 0, -1, -2, -3
 # Why else a compiled call can fail.
 MET_CLOSE = -4
 
+# In place of a count of items sent.
+NOT_A_BATCH = -1
+
 # The states of `Ring.closed`. The error itself is a Python object, and stays there.
 OPEN, CLOSED, CLOSED_WITH_ERROR = 0, 1, 2
 
@@ -125,6 +128,7 @@ class Thread(ctypes.Structure):
     random: int
     cancelled: int
     error: int  # What a signal handler raised.
+    sent_before_error: int
     watches_signals: int
     calls_to_clock: int
     clock_read: int
@@ -132,7 +136,19 @@ class Thread(ctypes.Structure):
     no_yield_until: int
     idle: int  # Its last sleep was long, so the next wait probably will be.
     known_closed: Ring  # It has met this channel's close, and was not cancelled then.
-    # Why its last compiled call failed, for the exception that Python will make.
-    failure: int
-    failed_ring: Ring
+    failure: Failure  # The newest that Python has yet to make an exception of.
+
+
+@struct
+class Failure(ctypes.Structure):
+    """Why a compiled call is raising.
+
+    Python runs signal handlers before it reads this, and their compiled calls can fail too. So a
+    thread has a stack of them. It is a circle, since nobody pops a failure that is swallowed.
+    """
+
+    verdict: int
+    ring: Ring
     sent: int
+    previous: Failure
+    next: Failure

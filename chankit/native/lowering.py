@@ -14,7 +14,7 @@ from chankit.native import layout, operations
 from chankit.native.compiler import WORD, call_linked, field_pointer, on_stack
 from chankit.native.numba_types import Cell, ChannelType, raise_if
 from chankit.native.parking import NEVER
-from chankit.native.threads import Failure
+from chankit.native.threads import NotedFailure
 
 _SECONDS = ir.DoubleType()
 
@@ -95,9 +95,13 @@ class Call:
 
     def fail_if(self, condition: Any, counts_sent: bool = False) -> None:
         """Raise the exception that Python's form of the call would."""
-        with self.builder.if_then(condition, likely=False):
+        builder = self.builder
+        with builder.if_then(condition, likely=False):
             self.release()
-            self.context.call_conv.return_user_exc(self.builder, Failure, (counts_sent,))
+            if not getattr(builder, "_in_try_block", False):  # Else Python will never hear of it.
+                sent = self.outcome("moved") if counts_sent else WORD(layout.NOT_A_BATCH)
+                call_linked(builder, operations.note_failure, self._entries, self.verdict, sent)
+            self.context.call_conv.return_user_exc(builder, NotedFailure, ())
 
     def release(self) -> None:
         for kind, array in self._arrays:

@@ -50,6 +50,24 @@ class _ChannelModel(extending.models.PrimitiveModel):  # type: ignore[misc]
         return end
 
 
+@extending.register_model(types.StructRefPayload)
+class _PayloadModel(extending.models.StructPayloadModel):  # type: ignore[misc]
+    """Numba's own, except that a `StructRef` pins its channels, as all other containers do.
+
+    Numba stores its fields without `as_data`, through a proxy class that it makes for each type.
+    """
+
+    def __init__(self, manager: Any, payload: Any) -> None:
+        super().__init__(manager, payload)
+        if any(isinstance(kind, ChannelType) for kind in self.traverse_types()):
+            cgutils.create_struct_proxy(payload)._cast_member_from_value = _pinning
+
+
+def _pinning(proxy: Any, index: int, value: Any) -> Any:
+    proxy._datamodel.get_model(index).as_data(proxy._builder, value)
+    return value
+
+
 @extending.unbox(ChannelType)  # type: ignore[untyped-decorator]
 def _unbox(channel: ChannelType, end: Any, c: Any) -> Any:
     address = cgutils.alloca_once_value(c.builder, WORD(0))

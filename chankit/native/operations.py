@@ -57,16 +57,12 @@ _as_entry, _as_ring = view(Entry), view(Ring)
 def perform(entries: Entry, count: int, timeout: int, biased: int) -> int:
     """Do one of the entries, as compiled code asks. Return it, or why the call fails.
 
-    A send of several items goes on until all have gone. Whatever is not a plain success is noted
-    in the thread, for the exception that the caller may raise.
+    A send of several items goes on until all have gone.
     """
     me, deadline = this_thread(), deadline_after(timeout)
     if count > 1 and not biased:
         shuffle(me, entries, count)
-    while True:
-        if interrupted(me):
-            verdict = INTERRUPTED
-            break
+    while not interrupted(me):
         # A busy lock counts as "not ready" here, which a biased select cannot allow.
         verdict = attempt_each_alone(entries, min(count, 1) if biased else count)
         if verdict <= 0:
@@ -75,7 +71,7 @@ def perform(entries: Entry, count: int, timeout: int, biased: int) -> int:
             if had_gil:
                 system.attach(me.python_state)
         if verdict < 0:
-            break
+            return verdict
         entry = _as_entry(verdict)
         if entry.closed:
             ring = entry.side.ring
@@ -84,17 +80,26 @@ def perform(entries: Entry, count: int, timeout: int, biased: int) -> int:
                 # channel on its way out. That is not the end of the stream.
                 consult_python(me)
                 if interrupted(me):
-                    verdict = INTERRUPTED
                     break
                 me.known_closed = ring
-            me.failure, me.failed_ring, me.sent = MET_CLOSE, ring, entry.moved
             return verdict
         if entry.moved == entry.wanted or not entry.side.sends:
             return verdict
-    me.failure, me.failed_ring, me.sent = verdict, NULL, entries.moved
-    if count:
-        me.failed_ring = entries.side.ring
-    return verdict
+    return INTERRUPTED
+
+
+@linked
+def note_failure(entry: Entry, verdict: int, sent: int) -> int:
+    """Tell Python why the caller is about to raise. A select raises only if it is interrupted."""
+    me = this_thread()
+    if me.error:  # Python will raise that instead.
+        me.sent_before_error = sent
+    else:
+        failure = me.failure = me.failure.next
+        failure.verdict, failure.sent = MET_CLOSE if verdict > 0 else verdict, sent
+        if verdict != INTERRUPTED:
+            failure.ring = entry.side.ring
+    return 0
 
 
 @linked

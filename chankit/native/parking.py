@@ -9,7 +9,7 @@ from __future__ import annotations
 from chankit.native import system
 from chankit.native.atomics import load, pause, store, swap, swap_if
 from chankit.native.compiler import NULL, inlined, routine, view
-from chankit.native.layout import INTERRUPTED, PENDING, TIMED_OUT, Thread, Waiter
+from chankit.native.layout import INTERRUPTED, NOT_A_BATCH, PENDING, TIMED_OUT, Thread, Waiter
 from chankit.native.system import nanoseconds, new_results, symbol
 
 AWAKE, ASLEEP, NOTIFIED = 0, 1, 2
@@ -123,7 +123,7 @@ def put_error_aside(me: Thread) -> None:
     raised = new_results()
     system.fetch_error(raised.first, raised.second, raised.third)
     system.normalize_error(raised.first, raised.second, raised.third)
-    me.error, me.failure = load(raised.second), 0
+    me.error, me.sent_before_error = load(raised.second), NOT_A_BATCH
     system.release_object(load(raised.first))
     system.release_object(load(raised.third))
 

@@ -18,7 +18,7 @@ from chankit.native.threads import this_thread
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from chankit.native.state import NativePort
+    from chankit.native.ports import NativePort
 
 
 class Attempt:
@@ -165,5 +165,6 @@ class Doorbell:
         # Nobody is left to take a delivery. A claim that loses waits until the winner has rung.
         for waiter in list(self.waiters.values()):
             waiter.claim(ABANDONED)
+        self.waiters.clear()  # Else each would keep all the others alive.
         self._inlet.close()
         self._outlet.close()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,13 @@ from numpy.typing import NDArray
 
 from chankit._core.selectable import BLOCKED, Port, Shut
 from chankit._core.strand import hint
-from chankit._core.wait_queue import Entry, WaitQueue
-from chankit._core.waiter import ABANDONED, Verdict, Waiter
+from chankit._core.wait_queue import WaitQueue
+from chankit._core.waiter import ABANDONED
 from chankit.channels.state import ChannelState, ChannelStats
 from chankit.native import layout, operations
 from chankit.native.compiler import NULL, address_of, allocate
 from chankit.native.items import ItemType
-from chankit.native.sharing import Attempt, SharedCell
+from chankit.native.ports import NativeReceivePort, NativeSendPort
 from chankit.native.threads import states, this_thread
 
 _CLEAN = Shut(None)
@@ -59,8 +58,7 @@ class NativeState(ChannelState):
         self._memory: list[object] = [slots, ring, senders, receivers]
         self._returned: list[object] = []
         self._error: BaseException | None = None
-        # Both are indexed by whether it sends. `parked` keeps Python's waiters alive while the
-        # native queues point at them.
+        # Both are indexed by whether it sends.
         self.sides = ring.receivers, ring.senders
         self.parked = WaitQueue(), WaitQueue()
         self.new_end(NULL)
@@ -88,10 +86,10 @@ class NativeState(ChannelState):
         return address_of(crew), stand_in
 
     def sending(self, item: Any) -> Port:
-        return _SendPort(self, self.element.pack([item], self))
+        return NativeSendPort(self, self.element.pack([item], self))
 
     def receiving(self) -> Port:
-        return _ReceivePort(self)
+        return NativeReceivePort(self)
 
     def batch(self, items: Any) -> Any:
         return self.element.pack(items, self)
@@ -108,8 +106,8 @@ class NativeState(ChannelState):
         return self._census(0)[0]
 
     def stats(self) -> ChannelStats:
-        for queue in self.parked:
-            _retire_dead(queue, everywhere=True)
+        for sends in False, True:
+            self.retire_dead(sends, everywhere=True)
         return ChannelStats(*self._census(sys.maxsize)[:3], dropped=0)
 
     def can_send(self) -> bool:
@@ -120,13 +118,13 @@ class NativeState(ChannelState):
 
     def readiness(self, sends: bool) -> tuple[bool, bool]:
         """Whether there is room or an item, as `sends` asks, and whether it is closed."""
-        _retire_dead(self.parked[not sends])
+        self.retire_dead(not sends)
         held, senders, receivers, closed = self._census(1)
         return bool(held < self.capacity or receivers if sends else held or senders), bool(closed)
 
     def move(self, sends: bool, items: NDArray[Any]) -> int:
         """Send or fill as many of `items` as needs no waiting. Return how many, or MET_CLOSE."""
-        _retire_dead(self.parked[not sends])
+        self.retire_dead(not sends)
         entry = layout.Entry(self.sides[sends], items.ctypes.data, len(items))
         operations.begin(this_thread().address, address_of(entry), 1, NULL, False)
         return layout.MET_CLOSE if entry.closed else entry.moved
@@ -172,7 +170,7 @@ class NativeState(ChannelState):
         items = self.element.pack([item], self)
         entry = layout.Entry(self.sides[True], items.ctypes.data, 1, ticket=ticket)
         self._returned.append((entry, items))
-        _retire_dead(self.parked[False])
+        self.retire_dead(sends=False)
         if operations.put_back(this_thread().address, address_of(entry)):
             del self._returned[:-1]
 
@@ -184,101 +182,28 @@ class NativeState(ChannelState):
             if not operations.close(address_of(end or self.ends[0]), how):
                 self._error = None
 
+    def retire_dead(self, sends: bool, everywhere: bool = False) -> None:
+        """Drop the oldest coroutines that wait no more, among the senders or the receivers.
+
+        The core cannot tell that asyncio has cancelled one. And one whose loop is closed never
+        comes to withdraw: only once it is collected does it put back an item that it was handed.
+        """
+        queue: Any = self.parked[sends]
+        dead = []
+        for entry in queue:
+            if entry.waiter.is_live():
+                if not everywhere:
+                    break
+            elif entry.waiter.mortal:
+                dead.append(entry)
+        for entry in dead:
+            self.departed.append(entry)
+            entry.waiter.claim(ABANDONED)
+            entry.leave_native_queues()
+            del queue[entry]
+
     def settle(self) -> None:
         """The core has done it."""
 
     def _census(self, limit: int) -> operations.Census:
         return operations.census(this_thread().address, self.ring, limit)
-
-
-def _retire_dead(queue: WaitQueue, everywhere: bool = False) -> None:
-    """Claim the oldest coroutines that asyncio has cancelled. The core cannot tell that it has."""
-    entry: Any
-    for entry in queue:
-        if entry.waiter.is_live():
-            if not everywhere:
-                break
-        elif entry.waiter.mortal:
-            entry.waiter.claim(ABANDONED)
-
-
-class _Parked(Entry):
-    __slots__ = ("waiter",)
-
-    def __init__(self, waiter: Waiter) -> None:
-        self.waiter = waiter
-
-
-class NativePort(Port):
-    """One direction of a compiled channel."""
-
-    __slots__ = ("side",)
-
-    monitor: NativeState
-    volatile = True
-
-    def __init__(self, state: NativeState) -> None:
-        self.monitor = state
-        self.queue, self.side = state.parked[self.sends], state.sides[self.sends]
-
-    def storage(self) -> NDArray[Any]:
-        """A row of one item, to send or to fill."""
-        raise NotImplementedError
-
-    def result(self, items: NDArray[Any], closed: bool) -> Any:
-        """The result of a finished operation on `storage()`."""
-        if closed:
-            return self.monitor.shut_result()
-        return None if self.sends else self.monitor.element.unpack(items)[0]
-
-    def ready(self) -> bool:
-        return any(self.monitor.readiness(self.sends))
-
-    def attempt(self) -> Any:
-        items = self.storage()
-        moved = self.monitor.move(self.sends, items)
-        return self.result(items, moved == layout.MET_CLOSE) if moved else BLOCKED
-
-    def enqueue(self, waiter: Waiter, key: int) -> Entry:
-        return _Parked(waiter)
-
-    def confirm(
-        self, cases: Sequence[tuple[int, Any]], waiter: Waiter | None, shuffle: bool
-    ) -> Verdict | None:
-        attempt, me = Attempt(cases), this_thread().address
-        if waiter is None:
-            done = operations.begin(me, attempt.address, attempt.count, NULL, shuffle)
-            return attempt.verdict(done) if done else None
-        waiter.share(cell := SharedCell(waiter, attempt))
-        if operations.begin(me, attempt.address, attempt.count, cell.address, shuffle):
-            cell.unlist()
-            waiter.wake()
-        return None
-
-    def withdraw(self, entry: Any) -> None:
-        if isinstance(cell := entry.waiter._cell, SharedCell):
-            cell.withdraw()
-        super().withdraw(entry)
-
-
-class _SendPort(NativePort):
-    __slots__ = ("_items",)
-
-    sends = True
-
-    def __init__(self, state: NativeState, items: NDArray[Any]) -> None:
-        super().__init__(state)
-        self._items = items
-
-    def storage(self) -> NDArray[Any]:
-        return self._items
-
-
-class _ReceivePort(NativePort):
-    __slots__ = ()
-
-    def storage(self) -> NDArray[Any]:
-        return self.monitor.element.empty(1)
-
-    def put_back(self, item: Any, ticket: int) -> None:
-        self.monitor.run(self.monitor.put_back, item, ticket)

@@ -27,11 +27,30 @@ _shut_gate = python_api("PyThread_acquire_lock", ctypes.c_void_p, ctypes.c_int)
 _keep = python_api("Py_IncRef", ctypes.py_object)
 _release = python_api("Py_DecRef", ctypes.py_object)
 
+_NESTED_FAILURES = 8
+
 _local = threading.local()
 _spare: list[layout.Thread] = []
 
 # Every channel, by the address of its ring, which is all that compiled code can say.
 states: weakref.WeakValueDictionary[layout.Ring, NativeState] = weakref.WeakValueDictionary()
+
+
+def _new_shared() -> layout.Thread:
+    shared, failures = allocate(layout.Thread), (layout.Failure * _NESTED_FAILURES)()
+    _keep((shared, failures))  # For good: a peer may still wake it, even as the interpreter ends.
+    for index, failure in enumerate(failures):
+        previous = failures[index - 1]
+        failure.previous, previous.next = address_of(previous), address_of(failure)
+    shared.failure, shared.gate = address_of(failures[0]), _new_gate()
+    _shut_gate(shared.gate, 0)
+    return shared
+
+
+def _saying(sent: int, error: BaseException) -> BaseException:
+    if sent != layout.NOT_A_BATCH:
+        vars(error)["sent"] = sent
+    return error
 
 
 class NativeThread:
@@ -43,10 +62,7 @@ class NativeThread:
         try:
             shared = _spare.pop()
         except IndexError:
-            shared = allocate(layout.Thread)
-            _keep(shared)  # For good: a peer may still wake it, even as the interpreter ends.
-            shared.gate = _new_gate()
-            _shut_gate(shared.gate, 0)
+            shared = _new_shared()
         self.shared, self.address, self._strand_id = shared, address_of(shared), 0
         shared.python_state = _python_state()
         shared.watches_signals = threading.get_ident() == threading.main_thread().ident
@@ -68,10 +84,8 @@ class NativeThread:
         if address := self.shared.error:
             error: BaseException = ctypes.cast(address, ctypes.py_object).value
             self.shared.error = 0
-            if self.shared.failure:  # As a pending call, this runs before `Failure` can say so.
-                vars(error)["sent"] = self.shared.sent
             _release(error)
-            raise error
+            raise _saying(self.shared.sent_before_error, error)
         self.follow()
 
     def follow(self) -> None:
@@ -95,14 +109,16 @@ class NativeThread:
 
     def failure(self) -> BaseException:
         """The exception for the compiled call that has just failed."""
-        failure, ring = self.shared.failure, self.shared.failed_ring
         self.review()
-        if failure == layout.INTERRUPTED:
-            return current_strand().cancellation()
+        failure = layout.Failure.from_address(self.shared.failure)  # type: ignore[arg-type]
+        verdict, ring, sent = failure.verdict, failure.ring, failure.sent
+        self.shared.failure = failure.previous
+        if verdict == layout.INTERRUPTED:
+            return _saying(sent, current_strand().cancellation())
         state = states[ring]
-        if failure == layout.TIMED_OUT:
-            return TimeoutError(f"a compiled call on {state} timed out")
-        return state.closed_error(state.shut_result())
+        if verdict == layout.TIMED_OUT:
+            return _saying(sent, TimeoutError(f"a compiled call on {state} timed out"))
+        return _saying(sent, state.closed_error(state.shut_result()))
 
 
 def this_thread() -> NativeThread:
@@ -121,15 +137,11 @@ class _Reviewer:
         return False
 
 
-class Failure(Exception):
+class NotedFailure(Exception):
     """What compiled code raises. Numba makes it once it has the GIL, and gets the real one."""
 
-    def __new__(cls, counts_sent: bool) -> NoReturn:
-        thread = this_thread()
-        sent, error = thread.shared.sent, thread.failure()
-        if counts_sent:
-            vars(error)["sent"] = sent
-        raise error
+    def __new__(cls) -> NoReturn:
+        raise this_thread().failure()
 
 
 _keep(_reviewer := _Reviewer())

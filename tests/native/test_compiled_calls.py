@@ -5,14 +5,27 @@ import gc
 import math
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from numba import njit
+from numba import njit, types
 from numba.core.runtime import _nrt_python, rtsys
+from numba.experimental import structref
 from numba.typed import List
 
-from chankit import ArraySpec, Cancelled, ChannelClosed, Group, dump, go, native, select, shielded
+from chankit import (
+    ArraySpec,
+    Cancelled,
+    ChannelClosed,
+    Group,
+    aselect,
+    dump,
+    go,
+    native,
+    select,
+    shielded,
+)
 from chankit._core.scope import CancelScope
 from chankit.native import NativeChannel
 from tests.channels.waits import each, each_receive, each_send, park, waiting
@@ -369,6 +382,41 @@ def test_compiled_code_skips_a_coroutine_whose_loop_is_closed(loops):
     assert channel.recv(timeout=0) == 1
 
 
+def abandon(loop, coroutine):
+    """Park the coroutine on a loop that will never run again."""
+    loop.set_exception_handler(lambda *_: None)
+    task = loop.create_task(coroutine)
+    with ThreadPoolExecutor() as thread:  # a thread keeps its parked coroutines until it ends
+        thread.submit(loop.run_until_complete, auntil(lambda: task._fut_waiter)).result()
+    return weakref.ref(task)
+
+
+@pytest.mark.parametrize("make_loop", [asyncio.new_event_loop, stages.LikeWindows])
+@pytest.mark.parametrize(
+    "wait", [NativeChannel.arecv, lambda ch: ch.asend(1), lambda ch: aselect(ch, integers())]
+)
+def test_coroutines_of_closed_loops_do_not_pile_up(make_loop, wait):
+    channel, tasks = integers(), []
+    for _ in range(3):
+        tasks.append(abandon(loop := make_loop(), wait(channel)))
+        loop.close()
+    gc.collect()
+    assert [task() for task in tasks[:2]] == [None, None]
+    assert not channel.can_send() and not channel.can_recv()
+    gc.collect()
+    assert tasks[2]() is None and not any(channel._state.parked)
+
+
+def test_an_item_handed_to_a_coroutine_whose_loop_then_closes_comes_back():
+    channel, loop = integers(), asyncio.new_event_loop()
+    abandon(loop, channel.arecv())
+    stages.send(channel, 7, None)
+    loop.close()
+    assert waiting(channel) == 0
+    gc.collect()
+    assert channel.recv(timeout=0) == 7
+
+
 async def test_compiled_code_receives_put_back_items_first():
     channel = integers(1)
     tasks = [asyncio.ensure_future(channel.arecv()) for _ in range(2)]
@@ -429,6 +477,33 @@ def test_a_channel_that_compiled_code_has_stored_stays_alive():
     assert next(generator) == 7
     # This thread is never shown a channel, and so is adopted by the call itself.
     assert go(recv_from_first, listed).result() == 8
+
+
+@structref.register
+class StageType(types.StructRef):
+    pass
+
+
+class Stage(structref.StructRefProxy):
+    pass
+
+
+structref.define_proxy(Stage, StageType, ["source", "others", "gains"])
+
+
+def test_a_structref_keeps_its_channels_alive():
+    @compiled
+    def replace_source(stage, channel):
+        stage.source = channel
+
+    channels = [integers(1, item) for item in range(4)]
+    states = [channel._state.ring for channel in channels]
+    stage = Stage(channels[0], (channels[1], 5), np.ones(1))
+    replace_source(stage, channels[2])
+    del channels
+    gc.collect()
+    assert [ring in native.threads.states for ring in states] == [True, True, True, False]
+    assert compiled(lambda stage: (stage.source.recv(), stage.others[0].recv()))(stage) == (2, 1)
 
 
 def test_a_stored_channel_keeps_its_stand_in_through_the_cycle_collector():

@@ -1,17 +1,19 @@
-"""Ctrl-C between a claim and its wake-up strands nobody."""
+"""Wherever a signal handler runs, it strands nobody and changes no other call's outcome."""
 
 import asyncio
+import sys
 from contextlib import suppress
 
+import numpy as np
 import pytest
 
-from chankit import Channel, select, sleep
+from chankit import Channel, ChannelClosed, select, sleep
 from chankit._core.aio import LoopWaiter
 from chankit.native import layout, parking
 from tests.channels.waits import park, waiting
 from tests.core.test_interruption import at_every_point, ctrl_c, interrupted_at
 from tests.native import stages
-from tests.native.stages import LikeWindows, integers
+from tests.native.stages import LikeWindows, compiled, integers
 from tests.support import auntil, until
 
 
@@ -68,3 +70,34 @@ def test_ctrl_c_in_the_waking_of_a_loop_that_watches_no_sockets(send, monkeypatc
             until(lambda: False)
         runner.run(auntil(receiver.done))
     assert receiver.result() == 7
+
+
+@compiled
+def swallow_a_timeout(channel):
+    try:  # noqa: SIM105
+        channel.recv(timeout=0)
+    except Exception:
+        pass
+
+
+def test_a_handlers_compiled_calls_leave_another_calls_failure_alone():
+    idle, closed = integers(), integers()
+    closed.close()
+
+    def handler():
+        with pytest.raises(ChannelClosed) as raised:
+            stages.recv(closed, None)
+        assert not hasattr(raised.value, "sent")
+        assert stages.either(idle, closed, None)[:2] == (1, False)
+        swallow_a_timeout(idle)
+
+    handler()  # compiles
+    stages.send_many(integers(), np.arange(0), 0.0)
+    channel = integers(2, name="samples")
+    with pytest.raises(TimeoutError, match="samples") as raised:
+        sys.setprofile(lambda *_: handler())  # at every call and return
+        try:
+            stages.send_many(channel, np.arange(5), 0.0)
+        finally:
+            sys.setprofile(None)
+    assert raised.value.sent == 2
