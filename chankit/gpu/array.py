@@ -1,7 +1,6 @@
 """`DeviceArray`: a C-contiguous array in a device's memory, which knows when it is ready.
 
-For the layers above: `x[a:b]`, `reshape` and `read_only` give views, and `copy_from` writes into
-one. Views of one array share its events, so work on them is ordered as if on the whole.
+Views of one array share its events, so work on them is ordered as if on the whole.
 """
 
 from __future__ import annotations
@@ -83,9 +82,7 @@ class DeviceArray:
 
     def to(self, device: Device) -> DeviceArray:
         """This array if it is on `device`, else a copy there."""
-        if not hasattr(device, "upload"):
-            raise TypeError(f"device must come from get_device(), not {device!r}")
-        return self if device is self.device else device.upload(self)
+        return transfer.move(self, device)
 
     def copy_from(self, source: DeviceArray | ArrayLike) -> None:
         """Overwrite this array with a host or device array of the same shape and dtype."""

@@ -1,12 +1,4 @@
-"""`Device`: the pools, streams and counts of one back end.
-
-For the layers above, which may know a device only by its methods:
-
-- `upload_batch` and `pin_batch` take a whole nested batch; `start_download` is on the arrays.
-- `stream(name, traced=)` makes a stream that can be entered again and again, and closed.
-- `reset_peak` starts `stats().peak_bytes` afresh.
-- `_watch_waits` lets a test see every wait.
-"""
+"""`Device`: the public face of one back end, which holds its pools, streams and counts."""
 
 from __future__ import annotations
 
@@ -19,14 +11,14 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from chankit._core.nested import map_leaves
-from chankit.gpu import exchange, transfer
-from chankit.gpu.arguments import unwrap
+from chankit.gpu import batches, exchange, hand_written, transfer
 from chankit.gpu.array import DeviceArray
 from chankit.gpu.backends.interface import Backend, HostArray, Marker, Queue, Shape, View
 from chankit.gpu.event import Event
@@ -137,32 +129,11 @@ class Device:
         Host arrays are copied, so the caller may reuse them. Arrays that are already here, and
         leaves that are not arrays, pass through.
         """
-
-        def move(leaf: Any) -> Any:
-            if isinstance(leaf, np.ndarray):
-                return self.upload(leaf)
-            if isinstance(leaf, DeviceArray | Ragged):
-                return leaf.to(self)
-            if exchange.is_foreign(leaf):
-                on_host = exchange.is_on_host(leaf)
-                return self.upload(np.from_dlpack(leaf)) if on_host else self.asarray(leaf)
-            return leaf
-
-        return map_leaves(move, batch)
+        return map_leaves(partial(batches.upload_leaf, self), batch)
 
     def pin_batch(self, batch: Any) -> Any:
         """`batch` with each pageable array copied to pinned memory. The rest pass through."""
-
-        def pin(leaf: Any) -> Any:
-            if isinstance(leaf, Ragged):
-                return leaf if leaf.device else Ragged(pin(leaf.values), pin(leaf.offsets))
-            if exchange.is_foreign(leaf) and not isinstance(leaf, DeviceArray):
-                leaf = np.from_dlpack(leaf) if exchange.is_pageable(leaf) else leaf
-            if not isinstance(leaf, np.ndarray) or self.is_pinned(leaf):
-                return leaf
-            return transfer.lend(*transfer.stage(self, transfer.host_array(leaf, "array")))
-
-        return map_leaves(pin, batch)
+        return map_leaves(partial(batches.pin_leaf, self), batch)
 
     def is_pinned(self, array: HostArray) -> bool:
         """Whether `array` lies in this device's pinned memory."""
@@ -181,25 +152,7 @@ class Device:
 
         `writes` names the arrays that it changes: by default, every writeable one.
         """
-        cuda = exchange.cuda_backend(self)
-        if cuda is None:
-            raise TypeError(f"{self.name} cannot run a @cuda.jit kernel; @kernel runs anywhere")
-        arrays: list[DeviceArray] = []
-        values = unwrap(args, "args", arrays)[1]
-        for array in arrays:
-            if array.device is not self:
-                raise ValueError(f"args has an array on {array.device.name}, not on {self.name}")
-        if writes is None:
-            writes = [array for array in arrays if array.writeable]
-        writes = [writes] if isinstance(writes, DeviceArray) else list(writes)
-        reads = [array._memory for array in arrays]
-        for array in writes:
-            if not isinstance(array, DeviceArray) or array._memory not in reads:
-                raise ValueError(f"writes has {array!r}, which is not an array among args")
-            array._check_writeable("an array in writes")
-        work = cuda.hand_written(kernel, grid, block, shared_bytes, values)
-        written = [array._memory for array in writes]
-        return self.current_stream()._submit(kernel.__name__, work, reads, written)
+        return hand_written.launch(self, kernel, grid, block, args, writes, shared_bytes)
 
     def stream(self, name: str | None = None, *, traced: bool = False) -> Stream:
         """A new stream; `with` makes it current. A traced one times its work, for `spans`."""
@@ -307,6 +260,13 @@ class Device:
     def _check_process(self) -> None:
         if self._process != _process[0]:
             raise RuntimeError(f"{self.name} was opened before a fork; call get_device() again")
+
+
+def checked_place(device: object) -> Device | None:
+    """`device`, if it is one or is `None`, the host."""
+    if device is None or isinstance(device, Device):
+        return device
+    raise TypeError(f"device must come from get_device(), or be None, not {device!r}")
 
 
 def _layout(shape: int | Sequence[int], dtype: DTypeLike) -> tuple[Shape, np.dtype[Any]]:

@@ -11,21 +11,21 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from chankit.gpu import transfer
-from chankit.gpu.backends.interface import Allocation, View
+from chankit.gpu.backends.interface import DLPACK_CPU, DLPACK_CUDA, DLPACK_PINNED, Allocation, View
 from chankit.gpu.pool import Memory
 
 if TYPE_CHECKING:
     from chankit.gpu.array import DeviceArray
     from chankit.gpu.backends.cuda import CudaBackend
+    from chankit.gpu.backends.cuda_interop import CudaInterop
     from chankit.gpu.device import Device
 
-DLPACK_CPU, DLPACK_CUDA, DLPACK_PINNED = 1, 2, 3
 LEGACY_STREAM, NO_STREAM = 1, -1
 
 
-def cuda_backend(device: Device) -> CudaBackend | None:
+def cuda_interop(device: Device) -> CudaInterop | None:
     on_cuda = device._backend.dlpack_device[0] == DLPACK_CUDA
-    return cast("CudaBackend", device._backend) if on_cuda else None
+    return cast("CudaBackend", device._backend).interop if on_cuda else None
 
 
 def to_dlpack(array: DeviceArray, stream: int | None, options: dict[str, Any]) -> Any:
@@ -41,7 +41,7 @@ def to_dlpack(array: DeviceArray, stream: int | None, options: dict[str, Any]) -
     with device._lock:
         usage.exported = True
         pending = usage.before_write() if array.writeable else usage.before_read()
-    if cuda := cuda_backend(device):
+    if cuda := cuda_interop(device):
         if stream == 0:
             raise BufferError("DLPack forbids stream 0; the legacy default stream is 1")
         if stream != NO_STREAM:
@@ -60,7 +60,7 @@ def to_dlpack(array: DeviceArray, stream: int | None, options: dict[str, Any]) -
 
 def to_cuda_array_interface(array: DeviceArray) -> dict[str, Any]:
     device, usage = array.device, array._memory.usage
-    if cuda_backend(device) is None:
+    if cuda_interop(device) is None:
         raise AttributeError(f"an array on {device.name} has no __cuda_array_interface__")
     usage.exported = True
     # The consumer gets one stream that covers all pending work. Its handle outlives the stream.
@@ -92,7 +92,7 @@ def is_pageable(foreign: Any) -> bool:
 
 def adopt(device: Device, foreign: Any) -> tuple[Memory, View, bool] | None:
     """The memory of `foreign` and whether it is writeable, or `None` if it must be uploaded."""
-    cuda = cuda_backend(device)
+    cuda = cuda_interop(device)
     if is_on_host(foreign):
         if cuda:
             return None

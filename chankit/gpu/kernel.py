@@ -1,8 +1,4 @@
-"""`@kernel`: a function of one element, run over a whole array on any device.
-
-For the graph: `Kernel.output_specs` tells what a call would make, and `Kernel.reusing` is a call
-that may write over an input, if `Kernel.inplace` allows.
-"""
+"""`@kernel`: a function of one element, run over a whole array on any device."""
 
 from __future__ import annotations
 

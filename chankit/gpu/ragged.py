@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from chankit.gpu.array import DeviceArray
 from chankit.gpu.backends.interface import HostArray
-from chankit.gpu.transfer import Download
+from chankit.gpu.transfer import Download, move
 
 if TYPE_CHECKING:
     from chankit.gpu.device import Device
@@ -72,10 +72,8 @@ class Ragged:
         return sequence
 
     def to(self, device: Device) -> Ragged:
-        """This batch on `device`."""
-        if self.device is device:
-            return self
-        return Ragged(device.upload(self.values), device.upload(self.offsets))
+        """This batch if it is on `device`, else a copy there."""
+        return move(self, device)
 
     def to_host(self, *, timeout: float | None = None) -> Ragged:
         """This batch on the host."""

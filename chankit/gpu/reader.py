@@ -13,7 +13,7 @@ from typing import Any, NoReturn, Self, TypeAlias
 
 from chankit._core.errors import ChannelClosed, checked_count
 from chankit.channels import Channel
-from chankit.gpu.device import Device
+from chankit.gpu.device import Device, checked_place
 from chankit.select.algorithm import select
 from chankit.select.outcomes import TimedOut
 from chankit.tasks import shielded
@@ -54,10 +54,8 @@ class BufferedReader:
                 "source must be an iterable, or a function that returns one, "
                 f"not {type(source).__name__}"
             )
-        if device is not None and not isinstance(device, Device):
-            raise TypeError(f"device must come from get_device(), or be None, not {device!r}")
         self.source = source
-        self.device = device
+        self.device = checked_place(device)
         self.buffer_size = checked_count(buffer_size, "buffer_size")
         self.pin_memory = pin_memory
         self._lock = threading.Lock()  # Guards the change of `_pass`. No chankit call under it.

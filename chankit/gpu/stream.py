@@ -3,9 +3,6 @@
 All work goes through `Stream._submit`, which names the memory that it reads and writes. The stream
 waits for that memory's events from other streams, queues the work, records an event and leaves it
 on the memory. So an array can be used on any stream at once, and the host never waits.
-
-For the layers above: a stream can be entered any number of times, in any threads, at once.
-`Device._watch_waits` shows each wait. `device.stream(traced=True)` and `Stream.spans` time work.
 """
 
 from __future__ import annotations
@@ -82,6 +79,7 @@ class Stream:
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return not self._open
 
     def __enter__(self) -> Self:

@@ -1,7 +1,4 @@
-"""Copies to, from and between devices. The host's side of each is pooled, pinned memory.
-
-For the layers above: `start_download()`, on a `DeviceArray` or a `Ragged`, gives a `Download`.
-"""
+"""Copies to, from and between devices. The host's side of each is pooled, pinned memory."""
 
 from __future__ import annotations
 
@@ -20,9 +17,11 @@ from chankit.gpu.pool import Memory
 if TYPE_CHECKING:
     from chankit.gpu.array import DeviceArray
     from chankit.gpu.device import Device
+    from chankit.gpu.ragged import Ragged
     from chankit.gpu.stream import Stream
 
 T = TypeVar("T")
+Movable = TypeVar("Movable", "DeviceArray", "Ragged")
 
 # A download is handed over in its pinned memory, unless it is so small that a copy costs less
 # than a block, or callers already hold so much: pinned memory cannot be swapped out.
@@ -162,6 +161,15 @@ def download(source: DeviceArray) -> Download[HostArray]:
         return view.on_host().copy()
 
     return Download([event], collect)
+
+
+def move(value: Movable, device: Device) -> Movable:
+    """`value` if it is on `device`, else a copy there."""
+    if value.device is device:
+        return value
+    if not hasattr(device, "upload"):
+        raise TypeError(f"device must come from get_device(), not {device!r}")
+    return device.upload(value)
 
 
 def copy(target: DeviceArray, source: DeviceArray) -> None:

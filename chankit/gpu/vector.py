@@ -13,7 +13,7 @@ from chankit._core.errors import checked_count
 from chankit.gpu import transfer
 from chankit.gpu.array import DeviceArray
 from chankit.gpu.backends.interface import HostArray
-from chankit.gpu.device import Device
+from chankit.gpu.device import Device, checked_place
 from chankit.gpu.vector_storage import Place, Storage, store
 
 
@@ -71,7 +71,7 @@ class Vector(MutableSequence[Any]):
     def data(self, device: Device) -> DeviceArray: ...
     def data(self, device: Place = None) -> Any:
         """A read-only view of the newest values, good until the vector is next written."""
-        return self._storage.read(_checked_place(device))
+        return self._storage.read(checked_place(device))
 
     @overload
     def mutable_data(self, device: None = None) -> HostArray: ...
@@ -83,7 +83,7 @@ class Vector(MutableSequence[Any]):
         It turns read-only when the vector is copied, used on another side, emptied or moved to
         more room, since a write would then reach the copy or be lost.
         """
-        view = self._write(_checked_place(device), len(self))
+        view = self._write(checked_place(device), len(self))
         self._storage.lend(view)
         return view
 
@@ -230,12 +230,6 @@ class Vector(MutableSequence[Any]):
             self._write(None, start + len(values))[start:] = values
         else:
             self.resize(start)
-
-
-def _checked_place(device: object) -> Place:
-    if device is None or isinstance(device, Device):
-        return device
-    raise TypeError(f"device must come from get_device(), or be None, not {device!r}")
 
 
 def _number_dtype(dtype: DTypeLike) -> np.dtype[Any]:

@@ -237,3 +237,9 @@ def test_ragged_refuses_bad_offsets(offsets):
 def test_ragged_is_in_one_place(device):
     with pytest.raises(ValueError, match="one device"):
         Ragged(device.zeros(3), [0, 3])
+
+
+@pytest.mark.parametrize("wrong", ["cpu", None])
+def test_a_ragged_batch_names_a_wrong_device(wrong):
+    with pytest.raises(TypeError, match="device must come from get_device"):
+        Ragged([1, 2], [0, 2]).to(get_device("cpu")).to(wrong)

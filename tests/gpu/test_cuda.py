@@ -152,3 +152,22 @@ def test_a_hand_written_kernel_runs_in_order_with_the_rest():
             device.launch(shift, 2, 4, *args, writes=writes)
     with pytest.raises(TypeError, match=r"@cuda\.jit"):
         device.launch(scale, 2, 4, out, x, 1.0)
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:Grid size")
+def test_a_hand_written_kernel_is_compiled_once_and_outside_the_devices_lock():
+    device = real_gpu()
+    table, out = device.zeros(1), device.zeros(8)
+
+    @cuda.jit
+    def measure(out):
+        if len(out) < 0:
+            out[0] = table[0]  # To type this, Numba asks `table` to export itself.
+
+    device.launch(measure, [2], [4], out).wait()
+    assert len(measure.overloads) == 1
+
+    fixed = cuda.jit("void(float64[:], float64[:], float64)")(shift.py_func)
+    device.launch(fixed, 2, 4, out, device.zeros(8), 3)
+    assert out.to_host().tolist() == [3] * 8

@@ -276,3 +276,14 @@ def test_a_kernel_can_be_sent_to_another_process():
 
     assert pickle.loads(pickle.dumps(scale)) is scale
     assert pickle.loads(cloudpickle.dumps(local)).over == "x"
+
+
+def test_a_device_array_must_be_an_argument_or_nothing_would_wait_for_it(device):
+    table = device.zeros(4)
+
+    @kernel
+    def look_up(i, out, x):
+        out[i] = table[i]
+
+    with pytest.raises(TypeError, match="kernel 'look_up' does not compile"):
+        look_up(table)

@@ -206,17 +206,17 @@ def test_the_launcher_goes_on_while_a_host_function_waits_for_its_download(check
 @pytest.mark.cuda
 def test_later_runs_make_no_events(monkeypatch):
     gpu = real_gpu()
-    from chankit.gpu.backends.cuda import CudaBackend
+    from chankit.gpu.backends.cuda_events import EventPool
 
     graph, last = round_trip()
-    handles, take = set(), CudaBackend.take_event
+    handles, take = set(), EventPool.take
 
-    def noting(backend, owner, timed):
-        event = take(backend, owner, timed)
+    def noting(pool, owner, timed):
+        event = take(pool, owner, timed)
         handles.add(int(event))
         return event
 
-    monkeypatch.setattr(CudaBackend, "take_event", noting)
+    monkeypatch.setattr(EventPool, "take", noting)
     with Interpreter(graph, gpu, [last]) as interpreter:
         for _ in range(100):
             interpreter.run(X)

@@ -16,6 +16,7 @@ import numpy as np
 
 from chankit.gpu.backends import crew
 from chankit.gpu.backends.interface import (
+    DLPACK_CPU,
     Allocation,
     Backend,
     Failure,
@@ -132,7 +133,7 @@ class CpuQueue(Queue):
 class CpuBackend(Backend):
     target = "cpu"
     cache_limit = 1 << 30
-    dlpack_device = (1, 0)
+    dlpack_device = (DLPACK_CPU, 0)
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -68,12 +68,19 @@ def to_ptx(
     loop = grid_stride_loop(body, signature.ndim)
     loop.__name__ = loop.__qualname__ = function.__name__  # For profilers.
     ptx, _ = cuda.compile_ptx(loop, parameters, cc=capability)
-    return ptx, next(iter(body.overloads.values()))
+    typed = next(iter(body.overloads.values()))
+    if typed.library.referenced_objects:  # No stream would wait for such an array.
+        raise NumbaError("it uses a device array that is not an argument; pass it as one")
+    return ptx, typed
+
+
+def start_link(capability: tuple[int, int]) -> Any:
+    return nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
 
 
 def to_cubin(ptx: str, capability: tuple[int, int]) -> bytes:
     """Link here, since a driver rejects PTX that is newer than itself."""
-    link = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
+    link = start_link(capability)
     try:
         source = ptx.encode()
         nvjitlink.add_data(link, nvjitlink.InputType.PTX, source, len(source), "kernel")

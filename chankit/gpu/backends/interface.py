@@ -22,6 +22,8 @@ HostArray: TypeAlias = NDArray[Any]
 # NumPy's character for its dtype ("f"); an array adds its dimensions ("f2"); a tuple is a tuple.
 Kind: TypeAlias = "str | tuple[Kind, ...]"
 
+DLPACK_CPU, DLPACK_CUDA, DLPACK_PINNED = 1, 2, 3
+
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Allocation:

@@ -14,8 +14,9 @@ import pytest
 from numba import cuda, njit
 
 from chankit import Group
-from chankit.gpu import Device, get_device
+from chankit.gpu import Device, discovery, get_device
 from chankit.gpu.backends import cuda as backend
+from chankit.gpu.backends import cuda_events
 from chankit.gpu.backends.cuda_driver import CudaError, check, driver
 from chankit.gpu.backends.cuda_program import grid_stride_loop
 from tests.gpu.fake_driver import emulation
@@ -70,6 +71,17 @@ def fail_next(call, code):
 def test_the_best_device_is_the_first_gpu(gpu):
     assert get_device() is gpu
     assert gpu.name == "cuda:0"
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "reason"),
+    [("fake_version", 12080, "driver is for CUDA 12"), ("fake_major", 7, "capability 7.0")],
+)
+def test_a_gpu_that_could_run_no_kernel_is_passed_over(monkeypatch, setting, value, reason):
+    monkeypatch.setattr(discovery, "_devices", {})
+    monkeypatch.setattr(ctypes.c_int.in_dll(library, setting), "value", value)
+    with pytest.warns(RuntimeWarning, match=f"cuda:0 is present, but cannot be used.*{reason}"):
+        assert get_device().name == "cpu"
 
 
 def test_streams_do_not_block_events_sleep_and_transfers_are_pinned(fresh, logged):
@@ -244,11 +256,11 @@ def test_out_of_memory_frees_the_cache_and_retries(fresh, logged):
 
 
 def test_spare_events_are_capped(fresh, monkeypatch):
-    monkeypatch.setattr(backend, "SPARE_EVENTS", 8)
+    monkeypatch.setattr(cuda_events, "SPARE_EVENTS", 8)
     stream = fresh.current_stream()
     [stream.record() for _ in range(50)]
     stream.record()
-    assert len(fresh._backend.spare_events[False]) == 8
+    assert len(fresh._backend.events._spares[False]) == 8
 
 
 def test_the_cuda_array_interface_names_a_stream_that_covers_pending_work(gpu, logged):

@@ -42,6 +42,7 @@ FILE *fake_log;
 int fake_fault;            /* Reported for all work, as after a kernel's bad access. */
 int fake_failure;          /* Returned by the next call of `fake_failing`. */
 char fake_failing[64];
+int fake_version = 13050, fake_major = 9; /* Of CUDA, and of the compute capability. */
 long (*fake_capture)(void *function, void **parameters, unsigned *dimensions);
 void (*fake_execute)(long launch);
 
@@ -309,7 +310,7 @@ int cuLaunchKernelEx(Config *config, char *function, void **parameters) {
 /* Devices and contexts. */
 
 int cuInit(unsigned flags) { return getenv("FAKE_CUDA_INIT") ? atoi(getenv("FAKE_CUDA_INIT")) : OK; }
-int cuDriverGetVersion(int *version) { *version = 13050; return OK; }
+int cuDriverGetVersion(int *version) { *version = fake_version; return OK; }
 int cuGetErrorName(int code, const char **name) { *name = "CUDA_ERROR_OF_THE_FAKE"; return OK; }
 int cuGetErrorString(int code, const char **text) { return cuGetErrorName(code, text); }
 int cuDeviceGetCount(int *count) { *count = DEVICES; return OK; }
@@ -317,7 +318,7 @@ int cuDeviceGet(int *device, int number) { *device = number; return OK; }
 int cuDeviceGetName(char *name) { strcpy(name, "Fake GPU"); return OK; }
 int cuDeviceTotalMem(size_t *total) { *total = TOTAL_BYTES; return OK; }
 int cuDeviceGetAttribute(int *value, int attribute) {
-    *value = attribute == 75 ? 9 : attribute == 76 ? 0 : attribute == 16 ? 132 : 1; /* sm_90, 132 SMs */
+    *value = attribute == 75 ? fake_major : attribute == 76 ? 0 : attribute == 16 ? 132 : 1; /* sm_90, 132 SMs */
     return OK;
 }
 int cuDevicePrimaryCtxRetain(int **context, int device) { *context = &contexts[device]; return OK; }
