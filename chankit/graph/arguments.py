@@ -23,11 +23,11 @@ class Arguments:
         keywords: Mapping[str, Any],
         refer: Callable[[object], Reference | None],
     ) -> None:
-        self._template = (*args, *keywords.values())
+        template = (*args, *keywords.values())
         self._keywords = tuple(keywords)
         references: list[Reference] = []
         holes: list[tuple[int, Callable[[Iterator[Any]], Any]]] = []
-        for position, argument in enumerate(self._template):
+        for position, argument in enumerate(template):
             if is_leaf(argument):
                 if (reference := refer(argument)) is not None:
                     references.append(reference)
@@ -41,6 +41,7 @@ class Arguments:
         self.references = tuple(references)
         only_holes = not keywords and [take for _, take in holes] == [next] * len(args)
         self._holes = None if only_holes else tuple(holes)
+        self._template = () if only_holes else template
 
     def fill(self, values: list[Any]) -> list[Any]:
         """The arguments, keywords' last, given a value for each reference."""

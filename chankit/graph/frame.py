@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from chankit.gpu import Device, DeviceArray, Event, Kernel, Stream
+from chankit.gpu.for_graphs import failure_of, mend, settle
 from chankit.graph import places
 from chankit.graph.dependencies import Step, StepKind, Value
 from chankit.graph.graph import Operation, Role, Variable
@@ -104,10 +105,10 @@ class Frame:
     def settle(self) -> list[tuple[Step, Exception]]:
         """Wait for all that was launched. Return each error, with the step in which it began."""
         for _, event in reversed(self._launched):  # After a stream's last, the rest are done.
-            event._settle()
+            settle(event)
         errors: dict[int, tuple[Step, Exception]] = {}
         for step, event in self._launched:
-            if (failure := event._marker.failure) is not None and id(failure) not in errors:
+            if (failure := failure_of(event)) is not None and id(failure) not in errors:
                 errors[id(failure)] = step, failure.report()
         if errors:
             with contextlib.suppress(RuntimeError):  # A GPU that has failed takes no more work.
@@ -165,7 +166,7 @@ class Frame:
         self._launched.append((step, event))
         while len(self._launched) > TRACKED_EVENTS:
             oldest = self._launched[0][1]
-            if not oldest.done() or oldest._marker.failure is not None:
+            if not oldest.done() or failure_of(oldest) is not None:
                 return
             self._launched.popleft()
 
@@ -215,8 +216,8 @@ class Frame:
         """Let later runs read the variables that failed kernels should have written."""
         for variable in self._plan._stored:
             array = self._cells[variable].copies.get(self._device)
-            if isinstance(array, DeviceArray) and array.ready._marker.failure is not None:
-                self._streams[UPLOADS]._submit(None, lambda queue: None, writes=[array._memory])
+            if isinstance(array, DeviceArray):
+                mend(array, self._streams[UPLOADS])
 
     def _is_wanted_on_host(self, value: Value) -> bool:
         return value in self._plan._fetches or any(u.kind is StepKind.HOST for u in value.users)
@@ -229,7 +230,7 @@ def _received(value: Arriving) -> Any:
     try:
         return value.download.result()
     except Exception as error:
-        if value.source is None and value.download.ready._marker.failure is not None:
+        if value.source is None and failure_of(value.download.ready) is not None:
             raise DeviceFailed from error
         raise
 

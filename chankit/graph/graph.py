@@ -12,8 +12,10 @@ import numpy as np
 
 from chankit._core.errors import checked_count
 from chankit._core.frames import Place, callers_place
+from chankit._core.nested import flatten
 from chankit.channels import ArraySpec
-from chankit.gpu import Kernel
+from chankit.gpu import DeviceArray, Kernel
+from chankit.gpu.for_graphs import declared_out, is_array, positional
 from chankit.graph.arguments import Arguments
 from chankit.graph.places import host_copy
 from chankit.tasks.task import is_async, name_of
@@ -24,7 +26,7 @@ class Role(enum.Enum):
 
     FEED = "feed"
     PERSISTENT = "variable"
-    CONSTANT = "constant"  # A host array among a kernel's arguments.
+    CONSTANT = "constant"  # An array or a list among a kernel's arguments.
     TEMPORARY = "result"
 
 
@@ -60,6 +62,9 @@ class Reference:
 
 class Variable(Reference):
     """A feed, a persistent variable or an operation's result. It belongs to one graph.
+
+    As an operation's argument, `v.shape` stands for its shape alone, and `v.values` and
+    `v.offsets` for the parts of a `Ragged`.
 
     Attributes:
         name: as given, or made from the name and position of its operation.
@@ -98,7 +103,15 @@ class Part(Reference):
 
 @dataclass(slots=True, eq=False)
 class Operation:
-    """One call in a graph. `place` is the file and line that added it."""
+    """One call in a graph, as `Graph.operations` lists them.
+
+    Attributes:
+        name: as given, or the function's.
+        function: the kernel or the host function.
+        inputs: the variables, or parts of them, among its arguments.
+        outputs: the variables that it makes or overwrites.
+        place: the file and line that added it.
+    """
 
     name: str
     function: Callable[..., Any] = field(repr=False)
@@ -164,7 +177,7 @@ class Graph:
         """Append `function(*args, **keywords)`, and return its result, or a tuple of its results.
 
         A kernel runs on the device, and any other function on the host. Variables may be nested
-        in tuples, lists and dicts; other arguments are constants.
+        in tuples, lists and dicts; other arguments are constants. A kernel gets a list as an array.
 
         Args:
             out: a variable, or a tuple of them, to overwrite. A kernel writes into it, and a host
@@ -175,11 +188,11 @@ class Graph:
         if not callable(function) or is_async(function):
             raise TypeError(f"an operation must be a kernel or a plain function, not {function!r}")
         name = name_of(function) if name is None else _checked_name(name)
-        declared, refer = None, self._reference
+        declared = None
         if isinstance(function, Kernel):
-            args, keywords = function._bind(args, keywords), {}
-            declared, refer = function._shapes.out, self._reference_or_constant
-        arguments = Arguments(args, keywords, refer)
+            args, keywords = positional(function, args, keywords), {}
+            declared = declared_out(function)
+        arguments = Arguments(args, keywords, self._reference)
 
         targets = out if isinstance(out, tuple) else (out,)
         specs = None
@@ -189,6 +202,10 @@ class Graph:
         if overwrites:
             self._check_targets(targets)
         count = _count(name, outputs, out if overwrites else declared)
+
+        # The graph changes only from here, so a mistake adds nothing.
+        if isinstance(function, Kernel):
+            arguments = Arguments(self._for_kernel(args), {}, self._reference)
         if not overwrites:
             stem = f"{name}#{len(self._operations)}"
             names = [stem] if count is None else [f"{stem}[{at}]" for at in range(count)]
@@ -229,13 +246,25 @@ class Graph:
             raise ValueError(f"{leaf!r} belongs to another graph")
         return leaf
 
-    def _reference_or_constant(self, leaf: object) -> Reference | None:
-        if not isinstance(leaf, np.ndarray):
-            return self._reference(leaf)
-        if id(leaf) not in self._constants:
-            name = f"{leaf.dtype}{list(leaf.shape)}"
-            self._constants[id(leaf)] = Variable(self, Role.CONSTANT, name, leaf)
-        return self._constants[id(leaf)]
+    def _for_kernel(self, argument: Any) -> Any:
+        """`argument` with a variable for each array and list, which the plan will upload."""
+        if isinstance(argument, Reference):
+            return argument
+        if isinstance(argument, tuple):
+            return getattr(argument, "_make", tuple)(map(self._for_kernel, argument))
+        if isinstance(argument, list):
+            if any(isinstance(leaf, Reference) for leaf in flatten(argument)[0]):
+                return self.add(np.array, argument)
+            name = f"list[{len(argument)}]"
+        elif is_array(argument):
+            name = type(argument).__name__
+            if isinstance(argument, np.ndarray | DeviceArray):
+                name = f"{argument.dtype}{list(argument.shape)}"
+        else:
+            return argument
+        return self._constants.setdefault(
+            id(argument), Variable(self, Role.CONSTANT, name, argument)
+        )
 
     def _check_targets(self, targets: tuple[Any, ...]) -> None:
         for target in targets or [()]:

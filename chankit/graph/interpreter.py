@@ -105,6 +105,7 @@ class Interpreter:
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self._closed
 
     def run(self, /, *args: Any, **feeds: Any) -> tuple[Any, ...]:

@@ -5,8 +5,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from chankit import ArraySpec
-from chankit.gpu import kernel
+from chankit.gpu import get_device, kernel
 from chankit.graph import Graph, Interpreter, StreamAnalyzer
+from tests.gpu.test_exchange import Foreign
 from tests.graph.support import VECTOR, X, blend, bounds, mirror, run_once, same
 
 
@@ -25,6 +26,17 @@ def test_arguments_may_be_constants_keywords_and_nested(graph, checked):
     assert_array_equal(results[0], [*X, *(X + 0.5), 0])
     assert_array_equal(results[1], 2 * X + 0.5)
     assert log == [(8,)]
+
+
+@pytest.mark.parametrize("place", ["device", None])
+def test_a_kernel_takes_the_same_lists_and_arrays_on_a_device_as_on_the_host(graph, device, place):
+    first, elsewhere = graph.feed("first"), get_device("cpu:1").upload(X)
+    given = list(X), [first, *X[1:]], Foreign(X), elsewhere, device.upload(X)
+    fetch = [graph.add(blend, each, each) for each in given]
+    with Interpreter(graph, place and device, fetch) as interpreter:
+        for _ in range(2):
+            assert_array_equal(interpreter.run(1.0), [1.5 * X] * len(given))
+    assert_array_equal(given[-1].to_host(), X)
 
 
 @pytest.mark.parametrize("place", ["device", None])
@@ -99,6 +111,7 @@ STRANGER = Graph().feed("stranger")
         (lambda g, x: g.add(same, x, out=x, outputs=2), ValueError, "outputs=2"),
         (lambda g, x: g.add(bounds, x, x, outputs=3), ValueError, "outputs=3"),
         (lambda g, x: g.add(blend, x), TypeError, "'blend'.*'y'"),
+        (lambda g, x: g.add(blend, [x], STRANGER), ValueError, "'stranger'"),
         (lambda g, x: np.sort(x), TypeError, "graph.add"),
         (lambda g, x: [*x], TypeError, "outputs="),
         (lambda g, x: Interpreter(g, fetch=x), TypeError, "list of variables"),

@@ -1,5 +1,6 @@
 """Edges, copies, lifetimes and reuse: what is planned, and that it happens."""
 
+import gc
 import weakref
 
 import numpy as np
@@ -219,3 +220,20 @@ def test_a_long_chain_needs_no_recursion():
     for _ in range(20_000):
         y = graph.add(int.__add__, y, 1)
     assert run_once(graph, None, [y], 0) == (20_000,)
+
+
+def test_a_plan_leaves_the_cycle_collector_few_objects_to_visit():
+    graph = Graph()
+    y = x = graph.feed("x")
+    for _ in range(1000):
+        y = graph.add(blend, x, y)
+    interpreter = Interpreter(graph, "cpu")
+
+    def tracked():
+        gc.collect()
+        return sum(type(each) is not dict for each in gc.get_objects())  # 3.14 tracks all dicts.
+
+    before = tracked()
+    plan = interpreter.plan
+    assert tracked() - before < 7 * len(plan.steps)
+    assert plan.waits[0] is plan.edges[0]
