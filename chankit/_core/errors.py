@@ -57,7 +57,7 @@ def checked_timeout(timeout: float | None, name: str = "timeout") -> float | Non
 
 def checked_count(value: int, name: str, minimum: int = 1) -> int:
     """Return a whole number that is at least `minimum`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not hasattr(type(value), "__index__"):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {value}")

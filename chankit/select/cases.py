@@ -48,4 +48,8 @@ def _other_port(key: object, case: object) -> Port:
     advice = "give a channel, channel.sending(item), a concurrent future, a GPU event or None"
     if isinstance(case, Sender):
         advice = "a sending end needs its item, as in sender.sending(item)"
+    elif isinstance(case, list | tuple | set):
+        advice = "unpack it, as in select(*cases)"
+    elif hasattr(case, "get_loop"):
+        advice = "it is asyncio's, so start the coroutine with chankit's go() instead"
     raise TypeError(f"select case {key!r} is a {type(case).__name__}, not selectable: {advice}")

@@ -163,7 +163,7 @@ def test_odd_timeouts(receive, send):
     assert channel.recv() == 2
 
 
-@pytest.mark.parametrize("capacity", [-1, 1.5, True, math.nan, -math.inf, "3", None])
+@pytest.mark.parametrize("capacity", [-1, 1.5, True, math.nan, -math.inf, "3", None, int])
 def test_bad_capacity(capacity):
     with pytest.raises((TypeError, ValueError), match="capacity"):
         Channel(capacity)

@@ -113,11 +113,16 @@ async def test_aselect_takes_tasks_and_threads_sends():
     assert await aselect(task) == Received(0, task)
 
 
+async def test_a_future_of_asyncio_is_refused_with_what_to_use():
+    with pytest.raises(TypeError, match=r"asyncio's.*go\(\)"):
+        await aselect(asyncio.get_running_loop().create_future())
+
+
 @pytest.mark.parametrize(
     ("call", "error", "name"),
     [
         (lambda ready: select(ready, 3), TypeError, "case 1 is a int"),
-        (lambda ready: select(a=ready, b=[ready]), TypeError, "case 'b'"),
+        (lambda ready: select(a=ready, b=[ready]), TypeError, r"case 'b'.*select\(\*cases\)"),
         (lambda ready: select(ready, ready.sender), TypeError, r"sending\(item\)"),
         (lambda ready: select(ready, timeout=math.nan), ValueError, "timeout"),
         (lambda ready: select(ready, biased=ready), TypeError, "biased"),
