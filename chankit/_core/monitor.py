@@ -21,6 +21,8 @@ Args = TypeVarTuple("Args")
 TOKEN: Final = 4
 
 _BETWEEN_STEPS: Final[Any] = ()
+_PAUSE_STEP: Final = 0.0001
+_LONGEST_PAUSE: Final = 0.001
 
 
 class Monitor:
@@ -89,6 +91,7 @@ class Monitor:
 
     def enter(self, departed: list[Departure], blocking: bool = True) -> bool:
         """Take the lock and the token. Whatever happens here, `leave` cleans up."""
+        pause = 0.0
         while self._lock.acquire(blocking):
             try:
                 del self.token[TOKEN]
@@ -97,7 +100,9 @@ class Monitor:
                 self._lock.release()
                 if not blocking:
                     break
-                self._make_way_for_shortcut()
+                self._make_way_for_shortcut(pause)
+                # Without the GIL, threads that wake to look would keep preempting the holder.
+                pause = min(2 * pause + _PAUSE_STEP, _LONGEST_PAUSE)
             else:
                 self._has_token, self.departed = True, departed
                 return True
@@ -112,13 +117,13 @@ class Monitor:
                 self.token.append(None)
             self._lock.release()
 
-    def _make_way_for_shortcut(self) -> None:
+    def _make_way_for_shortcut(self, pause: float) -> None:
         # A shortcut is a few instructions long, but its thread lost the processor among them.
         # Or its thread is this one, and we are a signal handler: then it would never end.
         for frame in outwards(sys._getframe()):
             if "shortcut" in frame.f_code.co_varnames and frame.f_locals.get("shortcut") is self:
                 raise self._interrupted()
-        time.sleep(0)
+        time.sleep(pause)
 
     def _run_inside(self, step: Callable[[*Args], R], *args: *Args) -> R:
         if not self._lent or current_strand().borrowed is not self:
