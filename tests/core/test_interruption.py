@@ -1,6 +1,7 @@
 """Interrupt a call at every point where Python can run a signal handler, one point at a time."""
 
 import asyncio
+import gc
 import itertools
 import signal
 import sys
@@ -35,11 +36,13 @@ def interrupted_at(point, handler, modules="chankit."):
 
     if not current_strand().is_cancelled() and current_strand().borrowed is None:
         sleep(0)  # lower the alert that an earlier round raised, or the shortcuts would be skipped
+    gc.disable()  # a finalizer of some earlier test's garbage would take the interruption
     sys.setprofile(profile)
     try:
         yield struck
     finally:
         sys.setprofile(None)
+        gc.enable()
 
 
 def ctrl_c():
