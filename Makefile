@@ -9,6 +9,11 @@ CUDA := $(if $(shell command -v nvidia-smi),$(shell echo ,cuda))
 
 .PHONY: demo test lint docs bench soak test-full test-heavy test-install test-matrix
 
+# Folder names are text: make must not expand a `$` in them.
+override PHOTOS := $(value PHOTOS)
+override RESULTS := $(value RESULTS)
+export PHOTOS RESULTS
+
 demo: $(VENV)/.examples
 	@$(BIN)/python examples/photo_edges.py $(if $(PHOTOS),--photos "$$PHOTOS") $(if $(RESULTS),--results "$$RESULTS")
 
