@@ -80,7 +80,11 @@ class _End:
 
 
 class Sending(Selectable):
-    """A send of one item, as a case of `select`."""
+    """A send of one item, as a case of `select`.
+
+    Attributes:
+        channel: the sender whose `sending` made it.
+    """
 
     __slots__ = ("_send_port", "channel")
 
