@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from chankit._core.version import VERSION as __version__
+from chankit._core import version as _version
 from chankit.channels import (
     ArraySpec,
     Channel,
@@ -31,6 +31,8 @@ else:
     def __dir__():
         return sorted({*globals(), *__all__})
 
+
+__version__ = _version.VERSION
 
 __all__ = [
     "ArraySpec",
