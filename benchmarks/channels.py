@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import math
+import os
 import queue
 import statistics
 import subprocess
@@ -18,6 +19,7 @@ import anyio
 import culsans
 import janus
 
+import chankit
 from benchmarks.harness import Row, figure, interleave, main, ratio
 from chankit import Channel, Group, select
 
@@ -284,13 +286,22 @@ def parked_tasks() -> Iterator[Row]:
 
 
 def importing() -> Iterator[Row]:
-    """`import chankit` in a new interpreter, with its bytecode cached as an install leaves it."""
-    program = "import time; t = time.perf_counter(); import chankit; print(time.perf_counter() - t)"
+    """Imports in a new interpreter, with the bytecode cached as an install leaves it.
+
+    It skips `site`, whose hooks for other packages would load much of the standard library first.
+    """
+    root = os.path.dirname(chankit.__path__[0])
+    targets = {"import chankit": 50, "from chankit import Channel, Group, select": None}
     with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, "-I", "-X", f"pycache_prefix={cache}", "-c", program]
-        _, *times = (float(subprocess.check_output(command)) * 1000 for _ in range(10))
-    spread = min(times), max(times)
-    yield Row("import chankit", "", statistics.median(times), *spread, at_most=50, unit=" ms")
+        python = [sys.executable, "-I", "-S", "-X", f"pycache_prefix={cache}", "-c"]
+        for statement, target in targets.items():
+            program = (
+                f"import os, sys, time; sys.path.insert(0, {root!r}); start = time.perf_counter()\n"
+                f"{statement}; print(1000 * (time.perf_counter() - start))"
+            )
+            _, *times = (float(subprocess.check_output([*python, program])) for _ in range(10))
+            spread = min(times), max(times)
+            yield Row(statement, "", statistics.median(times), *spread, at_most=target, unit=" ms")
 
 
 if __name__ == "__main__":

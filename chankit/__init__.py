@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from chankit._core import version as _version
+from chankit._core.dump import dump
 from chankit.channels import (
     ArraySpec,
     Channel,
@@ -13,20 +14,29 @@ from chankit.channels import (
     after,
     tick,
 )
-from chankit.select.algorithm import aselect, select
-from chankit.select.outcomes import Closed, Outcome, Received, Sent, TimedOut
-from chankit.tasks import Cancelled, Group, Task, asleep, dump, go, now, shielded, sleep
 
 if TYPE_CHECKING:
     from chankit.pipeline import Failure, Pipeline, Run, RunStats, StageStats, stack
+    from chankit.select.algorithm import aselect, select
+    from chankit.select.outcomes import Closed, Outcome, Received, Sent, TimedOut
+    from chankit.tasks import Cancelled, Group, Task, asleep, go, now, shielded, sleep
 else:
-    # Pipelines would double the import time of a program that needs only channels.
-    def __getattr__(name):
-        if name not in __all__:
-            raise AttributeError(f"module 'chankit' has no attribute {name!r}")
-        from chankit import pipeline
+    # The rest loads on first use: it needs `concurrent.futures` and `dataclasses`, which would
+    # double the import time. Loading the folder `select` binds its name here, once, so that is
+    # done now, to leave the name to the function.
+    from importlib import import_module as _import_module
 
-        return getattr(pipeline, name)
+    _import_module("chankit.select")
+    del select
+
+    def __getattr__(name):
+        if name == "tasks":
+            return _import_module("chankit.tasks")
+        if name in __all__:
+            for home in "select.outcomes", "select.algorithm", "tasks", "pipeline":
+                if name in (names := vars(_import_module(f"chankit.{home}"))):
+                    return globals().setdefault(name, names[name])
+        raise AttributeError(f"module 'chankit' has no attribute {name!r}")
 
     def __dir__():
         return sorted({*globals(), *__all__})

@@ -7,7 +7,6 @@ import random
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -94,6 +93,8 @@ class Runtime:
 
     def report(self, what: str, error: BaseException) -> None:
         """Show a failure that has no caller to be raised in."""
+        import traceback  # slow to import, and loaded already if there are tasks
+
         sys.stderr.write(f"Exception in {what}:\n{''.join(traceback.format_exception(error))}")
         sys.stderr.flush()
 

@@ -11,9 +11,21 @@ from tests.support import run_python
 def test_import_loads_nothing_heavy():
     finished = run_python("""
         import sys, chankit
+        print({"concurrent.futures", "dataclasses"} & set(sys.modules))
+        from chankit import Channel, Group, select
         print({"numpy", "numba", "asyncio", "tqdm", "optree", "loky"} & set(sys.modules))
     """)
-    assert finished.stdout == "set()\n", finished.stderr
+    assert finished.stdout == "set()\n" * 2, finished.stderr
+
+
+@pytest.mark.parametrize("first", ["pass", "import chankit.select.cases", "from chankit import *"])
+def test_names_that_load_on_first_use_are_the_same_whatever_loads_first(first):
+    finished = run_python(f"""
+        {first}
+        import chankit
+        print(chankit.tasks.go is chankit.go, chankit.select(timeout=0) == chankit.TimedOut())
+    """)
+    assert finished.stdout == "True True\n", finished.stderr
 
 
 def test_a_program_exits_with_tasks_still_parked():
