@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from chankit._core.strand import Strand, ThreadStrand
-from chankit.testing.choosers import Moment, Site
+from chankit.testing.choosers import Site
 
 if TYPE_CHECKING:
     from chankit.testing.loop import VirtualLoop
@@ -32,7 +32,7 @@ class Actor(threading.Thread):
         self.struck = False  # whether it is to raise `Unwind` when it next runs
         self.ended = False
         self.gone = False  # whether it has left the simulation, by ending or by being stuck
-        self._calls = self._choices = 0
+        self.calls = self.choices = 0  # how many it has begun, and how many came since the latest
         self._begun = False
         self._gate = threading.Lock()
         self._gate.acquire()
@@ -42,11 +42,7 @@ class Actor(threading.Thread):
 
     def begin_call(self, site: Site) -> None:
         self.previous_verb, self.site = self.site[0], site
-        self._calls, self._choices = self._calls + 1, 0
-
-    def next_moment(self) -> Moment:
-        self._choices += 1
-        return self.serial, self._calls, self._choices - 1
+        self.calls, self.choices = self.calls + 1, 0
 
     def resume(self) -> None:
         """Give it the turn."""

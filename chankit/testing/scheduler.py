@@ -8,7 +8,6 @@ By default an actor keeps the turn until it blocks, then the first in order of p
 and time moves only when nobody can run. Every other option is for the chooser to take.
 """
 
-import itertools
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -108,9 +107,11 @@ class Scheduler:
         self.finished.set()
 
     def choose(self, actor: Actor, options: Sequence[int], free: int) -> int:
-        moment = actor.next_moment()
+        nth = actor.choices
+        actor.choices += 1
         if len(options) == 1 or self.strikes:
             return options[0]
+        moment = actor.serial, actor.calls, nth
         return self._chooser.pick(Choice(moment, actor.site, actor.previous_verb, options, free))
 
     def unwind(self) -> None:
@@ -152,7 +153,7 @@ class Scheduler:
         runnable: dict[int, Actor] = {}
         deadline, starving = alarm, None
         for actor in self.actors:
-            if actor.can_run(now):
+            if actor.until is None or actor.can_run(now):
                 runnable[actor.serial] = actor
                 if starving is None and age - actor.waiting_since > PATIENCE:
                     starving = actor.serial
@@ -180,13 +181,14 @@ class Scheduler:
             first = incumbent.serial
         if first is not None:
             options.remove(first)
-            options, free = [first, *options], 1
+            options.insert(0, first)
+            free = 1
 
         option = self.choose(asker, options, free)
         if option != options[0]:
             if options[0] == asker.serial and incumbent is asker:
                 self._story.preempted(asker)
-            for serial in itertools.takewhile(lambda serial: serial != option, options):
+            for serial in options[: options.index(option)]:
                 if serial != TIMER:
                     self._delay(runnable[serial])
         if option == TIMER:

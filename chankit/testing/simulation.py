@@ -16,7 +16,7 @@ from chankit._core.runtime import Runtime
 from chankit._core.selectable import Port
 from chankit._core.strand import Strand, adopt_thread
 from chankit._core.timer_heap import Alarm
-from chankit._core.waiter import ThreadWaiter
+from chankit._core.waiter import ThreadWaiter, Waiter
 from chankit.testing.actor import Actor, this_actor
 from chankit.testing.choosers import CHECKS
 from chankit.testing.errors import Unwind
@@ -72,7 +72,7 @@ class Simulation(Runtime):
         actor.begin_call((verb, callers_place()))
         line = self._story.announce(actor, strand, verb, subjects)
         self.scheduler.offer_turn(actor, POLL if verb in _POLLS else 1)
-        if verb not in _ENDINGS:
+        if actor.struck and verb not in _ENDINGS:
             self._raise_if_struck(actor)
         self._story.call(actor, strand, line)
 
@@ -149,7 +149,7 @@ class _SimulatedWaiter(ThreadWaiter):
     __slots__ = ("_simulation",)
 
     def __init__(self, strand: Strand, operation: Operation, simulation: Simulation) -> None:
-        super().__init__(strand, operation)
+        Waiter.__init__(self, strand, operation)  # it needs no gate of its own
         self._simulation = simulation
 
     def wake(self) -> None:

@@ -49,7 +49,12 @@ class Story:
         self._notice_wait()
         if strand in self._waits:
             self._end_wait(strand)
-        text = f"{verb} on {', '.join(map(str, subjects))}" if subjects else _ENDS.get(verb, verb)
+        if len(subjects) == 1:  # most calls, for which a join is slow
+            text = f"{verb} on {subjects[0]!s}"
+        elif subjects:
+            text = f"{verb} on {', '.join(map(str, subjects))}"
+        else:
+            text = _ENDS.get(verb, verb)
         line = Line(self._names.get(strand) or self._name(strand), text, actor.site[1])
         self._next_calls[actor] = line
         return line

@@ -59,6 +59,12 @@ def test_seeds_differ_and_each_repeats_itself():
     assert orders == [Schedule(seed=seed).run(three_senders) for seed in range(80)]
 
 
+def test_a_seed_keeps_its_meaning():
+    schedule = Schedule(seed=0)
+    assert schedule.run(three_senders) == (0, 2, 1)
+    assert schedule.story.endswith("Schedule('2.2.0>4 4.2.1>3 3.2.0>2').run(...)")
+
+
 @pytest.mark.parametrize("program", gallery.GALLERY)
 def test_the_printed_schedule_replays_the_story(program):
     def story_under(schedule):
