@@ -1,8 +1,9 @@
 """The testing kit: its speed, the cost of its seam, and what it finds."""
 
 import asyncio
-import gc
 import importlib
+import itertools
+import math
 import re
 import shutil
 import statistics
@@ -18,7 +19,7 @@ from types import ModuleType
 from hypothesis import given, settings
 
 import chankit
-from benchmarks.harness import Row, figure, interleave, main, ratio
+from benchmarks.harness import Row, figure, interleave, main
 from chankit.testing import Schedule, explore, schedules
 from tests.testing.gallery import GALLERY, examples_until_failure
 
@@ -97,7 +98,6 @@ def speed() -> Iterator[Row]:
 # What turns the package into one with no seam. The `alert` that each call reads stays, since
 # cancellation needs it.
 _WITHOUT_SEAM = {
-    r"\bchankit\b": "seamless",
     r"\b[\w.]*runtime\.simulated\b": "False",
     r"(?m)^( +)(self\.runtime\.switch|(strand\.)?visit|self\._runtime\.expect)\(.*$": r"\1pass",
     r"strand\.runtime\.thread_waiter\(": "ThreadWaiter(",
@@ -106,12 +106,13 @@ _WITHOUT_SEAM = {
 
 
 @contextmanager
-def _seamless() -> Iterator[ModuleType]:
+def _copy(name: str, edits: dict[str, str]) -> Iterator[ModuleType]:
+    """Chankit under another name, with each pattern of `edits` replaced."""
     with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, "seamless")
+        copy = Path(folder, name)
         shutil.copytree(chankit.__path__[0], copy, ignore=shutil.ignore_patterns("__pycache__"))
         sources = {path: path.read_text("utf-8") for path in copy.rglob("*.py")}
-        for pattern, replacement in _WITHOUT_SEAM.items():
+        for pattern, replacement in {r"\bchankit\b": name, **edits}.items():
             edited = {path: re.sub(pattern, replacement, text) for path, text in sources.items()}
             if edited == sources:
                 raise AssertionError(f"the seam no longer has {pattern}")
@@ -120,12 +121,12 @@ def _seamless() -> Iterator[ModuleType]:
             path.write_text(text, "utf-8")
         sys.path.insert(0, folder)
         try:
-            yield importlib.import_module("seamless")
+            yield importlib.import_module(name)
         finally:
             sys.path.remove(folder)
 
 
-_ITEMS = 2_000
+_ITEMS = 200
 
 
 def _buffered(package: ModuleType) -> int:
@@ -162,11 +163,33 @@ def _between_coroutines(package: ModuleType) -> int:
     return asyncio.run(run())
 
 
+def _rounds(work: Callable[[ModuleType], int], *packages: ModuleType) -> list[list[float]]:
+    """Each package's seconds in each round. The rounds go through every order of the packages."""
+    seconds: dict[ModuleType, list[float]] = {package: [] for package in packages}
+    for order in itertools.islice(itertools.cycle(itertools.permutations(packages)), 300):
+        for package in order:
+            start = time.perf_counter()
+            total = work(package)
+            seconds[package].append(time.perf_counter() - start)
+            if total != _ITEMS:
+                raise AssertionError(f"{package.__name__} gave a wrong result")
+    return list(seconds.values())
+
+
+def _median_ratio(ours: list[float], theirs: list[float]) -> tuple[float, float, float]:
+    """The median of the rounds' ratios, and its 95% confidence interval by the sign test."""
+    ratios = sorted(our / their for our, their in zip(ours, theirs, strict=True))
+    outside = math.floor(len(ratios) / 2 - 0.98 * math.sqrt(len(ratios))) - 1
+    return statistics.median(ratios), ratios[outside], ratios[-1 - outside]
+
+
 def seam() -> Iterator[Row]:
     """Time with nothing simulated, over that of a copy of chankit with the seam cut out.
 
     The copy has no switch points and no tests of `simulated`, and makes its waiters directly.
-    Medians of 61 short rounds.
+    A machine's speed drifts by far more than 3%, but little within milliseconds. So the figure is
+    the median ratio within 300 rounds that short, and the spread is its 95% confidence interval.
+    The control is a copy with nothing cut, which shows the method's own error.
     """
     works: dict[str, Callable[[ModuleType], int]] = {
         "send and recv with a buffer": _buffered,
@@ -174,13 +197,12 @@ def seam() -> Iterator[Row]:
         "unbuffered, two threads": _between_threads,
         "unbuffered, two coroutines": _between_coroutines,
     }
-    with _seamless() as seamless:
-        gc.freeze()  # so that the collection before each round is quick
+    with _copy("seamless", _WITHOUT_SEAM) as seamless, _copy("control", {}) as control:
         for name, work in works.items():
-            contenders = {"with": lambda w=work: w(chankit), "without": lambda w=work: w(seamless)}
-            seconds = interleave(contenders, lambda total: total == _ITEMS, 61)
-            yield ratio(f"time of {name}", "no seam", *seconds.values(), at_most=1.03)
-        gc.unfreeze()
+            ours, without, same = _rounds(work, chankit, seamless, control)
+            cost, error = _median_ratio(ours, without), _median_ratio(ours, same)
+            note = "{:.3f}x, {:.3f} to {:.3f}; control {:.3f}x".format(*cost, error[0])
+            yield Row(f"time of {name}", "no seam", *cost, at_most=1.03, note=note)
 
 
 def _fails_on_real_threads(program: Callable[[bool], None]) -> bool:
