@@ -42,7 +42,8 @@ def checked_device(*, memory: int | None = None) -> Device:
     """A new CPU device for tests, with at most `memory` bytes if that is given.
 
     A kernel's bad index is an `IndexError` for whoever waits on its result. New memory holds NaN
-    for floats and the byte `0xA5` otherwise. An unordered access or early reuse is a `StreamRace`.
+    for floats and the byte `0xA5` otherwise; pinned memory holds `0xFF`, which as a float is NaN.
+    An unordered access or early reuse is a `StreamRace`.
     """
     if memory is not None:
         memory = checked_count(memory, "memory", 0)

@@ -60,6 +60,7 @@ def test_an_unwritten_output_shows_even_in_reused_memory(device):
     np.testing.assert_array_equal(keep_positives(x).to_host(), [1, np.nan])
     assert device.empty(1, "uint16").to_host() == 0xA5A5
     assert np.isnan(device.pinned(2)).all()
+    assert device.pinned(1, "uint8") == 0xFF
 
 
 @pytest.mark.parametrize(("memory", "kind"), [("1 GB", TypeError), (-1, ValueError)])
