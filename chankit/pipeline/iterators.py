@@ -17,6 +17,9 @@ async def give_each(
     """
     end = StopAsyncIteration if awaits else StopIteration
     count, thrown = 0, None
+    # Where `give` would be a plain send, skip it: it costs more than a cheap item does.
+    outbox, held = worker.outbox, worker.outbox.held
+    room = outbox.capacity if worker.hurries and outbox.bare and not outbox.recorded else 0
     try:
         while True:
             worker.in_iterator = not awaits
@@ -33,7 +36,11 @@ async def give_each(
             count += 1
             worker.created += count > weight
             try:
-                await worker.give(item, 1, last=False)
+                if len(held) < room:
+                    outbox.channel.send(item)
+                    outbox.items += 1
+                else:
+                    await worker.give(item, 1, last=False)
             except BaseException as error:
                 if not _is_for_the_generator(error, iterator, worker):
                     raise

@@ -14,7 +14,11 @@ class StageStats:
     """One stage. Its times are in seconds, summed over its workers.
 
     Attributes:
+        name: its `name=`, or else its function's.
+        workers: how many calls it can run at once.
         items: how many it has passed on. A batch is one.
+        failed: how many of its items have failed.
+        dropped: how many of its items it has left out.
         rate: `items` per second, from the start of the run until the stage ended.
         busy: time in its function, and time that `to_host` waited for its work on a device.
         starved: time waiting for input.
@@ -40,6 +44,8 @@ class RunStats:
     `delivered + failed + dropped + abandoned`.
 
     Attributes:
+        stages: each stage, after those that feed it.
+        seconds: since the run began, until it was left.
         taken: items taken from the source.
         added: items that `flat_map`, `broadcast` and `through` made, less those that `through`
             combined or left out.
