@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks.harness import Row, figure, interleave, main, ratio
 from chankit import Pipeline, stack
 
+NO_OPS = 20_000
 WORKERS = 2
 BATCH = 16
 
@@ -87,29 +88,39 @@ def no_ops() -> Iterator[Row]:
     generators. The slow peers get fewer items. chankit reads a `range` or a list without a thread,
     so the last row gives it a generator, which needs one.
     """
-    work = "three no-op stages, per item"
-    peers = {
-        "threads and queue.Queue": ("queue", no_ops_by_hand, 20_000, 2),
-        "streamable": ("streamable", no_ops_streamable, 3_000, 10),
-        "SPDL": ("spdl", no_ops_spdl, 1_000, 10),
-    }
-    runs = {"chankit": (no_ops_chankit, 20_000), "generator": (no_ops_from_generator, 20_000)}
-    runs |= {name: (run, n) for name, (module, run, n, _) in peers.items() if installed(module)}
+    work, by_hand = "three no-op stages, per item", "threads and queue.Queue"
+    yield per_item(work, no_ops_chankit, by_hand, no_ops_by_hand, NO_OPS, target=2)
+    for peer, run, count, rounds in [
+        ("streamable", no_ops_streamable, 3_000, 11),
+        ("SPDL", no_ops_spdl, 1_000, 3),
+    ]:
+        if installed(peer.lower()):
+            yield per_item(work, no_ops_chankit, peer, run, count, target=10, rounds=rounds)
+        else:
+            yield missing(work, peer)
+    work += ", from a generator"
+    yield per_item(work, no_ops_from_generator, by_hand, no_ops_by_hand, NO_OPS)
+
+
+def per_item(
+    work: str,
+    ours: Callable[[int], int],
+    peer: str,
+    theirs: Callable[[int], int],
+    their_count: int,
+    target: float | None = None,
+    rounds: int = 11,
+) -> Row:
+    """Only two take turns, so that each pair of rounds meets the same drift in speed."""
+    runs = {"chankit": (ours, NO_OPS), peer: (theirs, their_count)}
     seconds = interleave(
         {name: lambda run=run, n=n: (run(n), n) for name, (run, n) in runs.items()},
         lambda result: result[0] == sum(range(result[1])),
-        rounds=5,
+        rounds,
     )
     each = {name: [s / runs[name][1] for s in samples] for name, samples in seconds.items()}
-    for name, (*_, target) in peers.items():
-        if name not in each:
-            yield missing(work, name)
-            continue
-        ours, theirs = (statistics.median(each[who]) * 1e6 for who in ("chankit", name))
-        note = f"{ours:.1f} against {theirs:.1f} us"
-        yield ratio(work, name, each[name], each["chankit"], at_least=target, note=note)
-    by_hand = "threads and queue.Queue"
-    yield ratio(f"{work}, from a generator", by_hand, each[by_hand], each["generator"])
+    note = " against ".join(f"{statistics.median(each[who]) * 1e6:.1f}" for who in runs) + " us"
+    return ratio(work, peer, each[peer], each["chankit"], at_least=target, note=note)
 
 
 def photos(count: int) -> list[Path]:
@@ -170,11 +181,11 @@ def jpegs() -> Iterator[Row]:
     All run the same Pillow function. A round is one whole epoch, so it includes starting the
     workers, except for the DataLoader that keeps its own between epochs.
     """
-    yield from epochs_of(64, spdl_target=1, loader_target=1.2)
-    yield from epochs_of(192, spdl_target=1, loader_target=None)
+    yield from epochs_of(64, rounds=9, loader_target=1.2)
+    yield from epochs_of(192, rounds=5, loader_target=None)
 
 
-def epochs_of(count: int, spdl_target: float, loader_target: float | None) -> Iterator[Row]:
+def epochs_of(count: int, rounds: int, loader_target: float | None) -> Iterator[Row]:
     work, paths = f"decode, resize and batch {count} JPEGs", photos(count)
     expected = fingerprint(stack(map(load, paths[i : i + BATCH])) for i in range(0, count, BATCH))
     epochs: dict[str, Callable[[], Iterable]] = {"chankit": lambda: epoch_chankit(paths)}
@@ -187,11 +198,11 @@ def epochs_of(count: int, spdl_target: float, loader_target: float | None) -> It
     seconds = interleave(
         {name: lambda epoch=epoch: fingerprint(epoch()) for name, epoch in epochs.items()},
         lambda result: result == expected,
-        rounds=5,
+        rounds,
     )
     note = f"{count / statistics.median(seconds['chankit']):.0f} photos/s"
     for name, target in {
-        "SPDL": spdl_target,
+        "SPDL": 1,
         "DataLoader": loader_target,
         "DataLoader, persistent workers": None,
     }.items():
