@@ -5,7 +5,7 @@ one on the device. A copy always makes a new array, so it overwrites nothing. A 
 only the device's array, and a host function only the host's: each follows the users of that one.
 
 The cycle collector's full passes would dominate the planning of a large graph, so a plan keeps few
-objects that it tracks: steps refer to each other by index, and edges are made only when asked for.
+objects that it tracks: most references are indices, and edges are made only when asked for.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class Value:
         self.on_device = on_device
         self.maker = maker  # `None` if it is there when the run starts.
         self.path: tuple[str, ...] = ()
-        self.users: list[Step] = []
+        self.users: dict[int, None] = {}  # The steps that read or overwrite it, in order.
         self.overwritten = False  # By a kernel, whose `out` it is.
 
 
@@ -89,8 +89,8 @@ class Step:
         self.name = name
         self.operation = operation
         self._index = -1
-        self._reads: Sequence[Value] = ()  # One for each of the operation's inputs.
-        self._targets: Sequence[Value] = ()  # What a kernel writes into.
+        self._reads: tuple[int, ...] = ()  # A slot for each of the operation's inputs.
+        self._targets: tuple[int, ...] = ()  # The slots that a kernel writes into.
         self._writes: Sequence[Value] = ()
         self._shapes: tuple[Value, ...] = ()  # Taken from what it writes, as soon as it has.
         # The steps that it follows, redundant ones included, and whether that edge guards data.
@@ -158,11 +158,11 @@ class Dependencies:
         step = Step(StepKind.KERNEL if on_device else StepKind.HOST, operation.name, operation)
         step._reads = tuple([self._read(step, each, on_device) for each in operation.inputs])
         if is_kernel and operation._overwrites:  # It may leave elements as they were.
-            step._targets = [self._target(step, each, on_device) for each in operation.outputs]
+            step._targets = tuple(self._target(step, each, on_device) for each in operation.outputs)
         step._writes = tuple([self._write(step, each, on_device) for each in operation.outputs])
         self._append(step)
 
-    def _read(self, step: Step, reference: Reference, on_device: bool) -> Value:
+    def _read(self, step: Step, reference: Reference, on_device: bool) -> int:
         variable = reference.variable
         if "shape" in reference.path:
             value = self._shape(variable, reference.path)
@@ -171,20 +171,18 @@ class Dependencies:
             if not on_device:
                 self._host_readers[variable].append(step)
         self._link(value.maker, step, Hazard.READ_AFTER_WRITE, None if value.path else variable)
-        _use(value, step)
-        return value
+        return value.slot
 
-    def _target(self, step: Step, variable: Variable, on_device: bool) -> Value:
+    def _target(self, step: Step, variable: Variable, on_device: bool) -> int:
         if not on_device:
             return self._read(step, variable, on_device)
         value = self._value(variable, on_device)
         for reader in value.users:
-            self._link(reader, step, Hazard.WRITE_AFTER_READ, variable)
-        if not value.users:  # Otherwise the readers follow the writer already.
+            self._link(self.steps[reader], step, Hazard.WRITE_AFTER_READ, variable)
+        if not value.users and value.slot not in step._reads:  # A reader follows the writer.
             self._link(value.maker, step, Hazard.WRITE_AFTER_WRITE, variable)
         value.overwritten = True
-        _use(value, step)
-        return value
+        return value.slot
 
     def _write(self, step: Step, variable: Variable, on_device: bool) -> Value:
         if not on_device:
@@ -240,6 +238,8 @@ class Dependencies:
     def _append(self, step: Step) -> None:
         step._index = len(self.steps)
         self.steps.append(step)
+        for slot in step._reads + step._targets:
+            self.values[slot].users[step._index] = None
 
     def _link(
         self, source: Step | None, target: Step, hazard: Hazard, guarded: Variable | None
@@ -251,8 +251,3 @@ class Dependencies:
         self._links += (source, target, hazard, guarded)
         causes = target._causes
         causes[source._index] = guarded is not None or causes.get(source._index, False)
-
-
-def _use(value: Value, step: Step) -> None:
-    if not value.users or value.users[-1] is not step:
-        value.users.append(step)

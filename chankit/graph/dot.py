@@ -77,7 +77,7 @@ def draw(plan: Plan) -> Dot:
         if (variable := value.variable) not in sources:
             sources[variable] = terminal(f"in{value.slot}", variable, variable._role.value)
         for user in value.users:
-            picture.edge(sources[variable], _id(user), color="#999999")
+            picture.edge(sources[variable], _id(plan.steps[user]), color="#999999")
     for position, value in enumerate(plan._fetches):
         source = sources[value.variable] if value.maker is None else _id(value.maker)
         target = terminal(f"out{position}", value.variable, "fetch")

@@ -153,7 +153,7 @@ class Frame:
             made = _split(operation, self._launch_kernel(step, operation))
             self._track(step, made[0].ready)
             return made
-        source = self._slots[step._reads[0].slot]
+        source = self._slots[step._reads[0]]
         if step.kind is StepKind.DOWNLOAD:
             download = source.start_download()
             self._track(step, download.ready)
@@ -187,17 +187,17 @@ class Frame:
     def _arguments(self, step: Step, operation: Operation) -> list[Any]:
         slots = self._slots
         values: list[Any] = []
-        for value in step._reads:
-            argument = slots[value.slot]
+        for slot in step._reads:
+            argument = slots[slot]
             if type(argument) is Arriving:
                 argument = _received(argument)
-            if (path := operation.inputs[len(values)].path) and not value.path:
+            if (path := operation.inputs[len(values)].path) and "shape" not in path:
                 argument = places.attribute(argument, path)
             values.append(argument)
         return values
 
     def _targets(self, step: Step, operation: Operation) -> Any:
-        targets = [self._slots[value.slot] for value in step._targets]
+        targets = [self._slots[slot] for slot in step._targets]
         targets = [_received(each) if type(each) is Arriving else each for each in targets]
         return (tuple(targets) if operation._several else targets[0]) if targets else None
 
@@ -220,7 +220,8 @@ class Frame:
                 mend(array, self._streams[UPLOADS])
 
     def _is_wanted_on_host(self, value: Value) -> bool:
-        return value in self._plan._fetches or any(u.kind is StepKind.HOST for u in value.users)
+        kinds = (self._plan.steps[user].kind for user in value.users)
+        return value in self._plan._fetches or StepKind.HOST in kinds
 
     def _on(self, stream: str | None) -> contextlib.AbstractContextManager[object]:
         return self._streams[stream] if stream and self._streams else contextlib.nullcontext()

@@ -31,8 +31,8 @@ class Lifetimes:
         for value in program.values:
             if value in fetched:
                 continue
-            users = value.users or ([] if value.maker is None else [value.maker])
-            last_users = analyzer._ancestry.latest([user._index for user in users])
+            users = value.users or ([] if value.maker is None else [value.maker._index])
+            last_users = analyzer._ancestry.latest(users)
             self.holders[value.slot] = len(last_users)
             for index in last_users:
                 self.releases[index][value.slot] = len(last_users) > 1
@@ -59,4 +59,4 @@ def _may_reuse(step: Step, value: Value, analyzer: StreamAnalyzer) -> bool:
         return False
     # A reader on another stream would cost a wait, and tie two streams together.
     stream = analyzer._streams[step._index]
-    return all(analyzer._streams[user._index] == stream for user in value.users)
+    return all(analyzer._streams[user] == stream for user in value.users)

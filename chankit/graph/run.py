@@ -181,7 +181,7 @@ class Run:
 
     def _first_error(self) -> BaseException:
         step, error = self._errors.pop(0)
-        _note(error, f"in {_describe(step)}")
+        _note(error, f"in {_describe(step, self._plan)}")
         self._note_errors_on(error)
         return error
 
@@ -189,13 +189,14 @@ class Run:
         errors, self._errors = self._errors, []  # Their tracebacks refer to this run.
         for step, error in errors[:NOTED_ERRORS]:
             if error is not raised and not isinstance(error, Cancelled):
-                _note(raised, f"{_describe(step)} also failed: {error!r}")
+                _note(raised, f"{_describe(step, self._plan)} also failed: {error!r}")
 
 
-def _describe(step: Step) -> str:
+def _describe(step: Step, plan: Plan) -> str:
     if step.operation is None:
-        user = next((each for each in step._writes[0].users if each.operation), None)
-        purpose = "" if user is None else f" for {_describe(user)}"
+        users = (plan.steps[index] for index in step._writes[0].users)
+        user = next((each for each in users if each.operation), None)
+        purpose = "" if user is None else f" for {_describe(user, plan)}"
         return f"the {step.kind.value} of {step.name!r}{purpose}"
     function = getattr(step.operation.function, "__name__", step.name)
     alias = "" if function == step.name else f" ({function!r})"

@@ -235,5 +235,5 @@ def test_a_plan_leaves_the_cycle_collector_few_objects_to_visit():
 
     before = tracked()
     plan = interpreter.plan
-    assert tracked() - before < 7 * len(plan.steps)
+    assert tracked() - before < 5 * len(plan.steps)
     assert plan.waits[0] is plan.edges[0]
