@@ -186,6 +186,8 @@ class LoopWaiter(Waiter):
         return not (self._cell or self._future.done() or self._strand.loop.is_closed())
 
     def wake(self) -> None:
+        if not self._cell:
+            return
         # Only a running task proves that the loop is awake. A signal handler also runs on the
         # loop's thread, but perhaps in the middle of its sleep.
         loop = self._strand.loop

@@ -80,7 +80,7 @@ class Operation:
 
     def begin(self, strand: Strand, waiter: Waiter | None) -> Verdict | None:
         """Act now if possible. Else enqueue `waiter`, if there is one, and return `None`."""
-        if not self.ports or (waiter is not None and self.ports[0].join(waiter, self._entries)):
+        if not self.ports:
             return None
         return self.ports[0].monitor.run(self._attempt_or_enqueue, waiter)
 
@@ -126,8 +126,7 @@ class Operation:
         return None
 
     def _close(self, waiter: Waiter, otherwise: Verdict) -> Verdict:
-        while (verdict := waiter.verdict()) is None:
-            waiter.claim(otherwise)
+        verdict = waiter.decide(otherwise)
         for key, entry in self._entries:
             # The winning entry is for its claimant to remove, unless that may be compiled code.
             if key != verdict[0] or self.ports[key].volatile:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Final
 
 from chankit._core.monitor import Monitor
-from chankit._core.wait_queue import Entry, WaiterEntry, WaitQueue
-from chankit._core.waiter import Verdict, Waiter
+from chankit._core.wait_queue import Entry, WaitQueue
+from chankit._core.waiter import Verdict, Waiter, WaiterEntry
 
 BLOCKED: Final = object()
 
@@ -47,10 +47,6 @@ class Port:
     def enqueue(self, waiter: Waiter, key: int) -> Entry:
         """Return the entry that `waiter` is about to put in `queue`."""
         return WaiterEntry(waiter, key)
-
-    def join(self, waiter: Waiter, entries: list[tuple[int, Entry]]) -> bool:
-        """A shortcut: if it plainly must wait, note an entry in `entries`, and enqueue that."""
-        return False
 
     def confirm(
         self, cases: Sequence[tuple[int, "Port"]], waiter: Waiter | None, shuffle: bool

@@ -3,8 +3,6 @@
 from collections import OrderedDict
 from typing import Any
 
-from chankit._core.waiter import Verdict, Waiter
-
 
 class Departure:
     """Something that left a monitor during a step, and is let go of once the lock is free.
@@ -27,6 +25,9 @@ class Entry(Departure):
 
     __slots__ = ()
 
+    # Whether `give` and `take` do no more than claim a waiter, so that a shortcut may call them.
+    only_claims = False
+
     def is_live(self) -> bool:
         raise NotImplementedError
 
@@ -37,38 +38,6 @@ class Entry(Departure):
     def take(self) -> bool:
         """Ask a sender for its item. Return whether it is now ours."""
         raise NotImplementedError
-
-
-class WaiterEntry(Entry):
-    """The entry of a waiter, for its port at index `key`."""
-
-    __slots__ = ("sent", "waiter")
-
-    def __init__(self, waiter: Waiter, key: int, item: Any = None) -> None:
-        self.item = item
-        self.waiter = waiter
-        self.sent: Verdict = (key, None, 0)
-
-    def is_live(self) -> bool:
-        return self.waiter.is_live()
-
-    def give(self, result: Any, ticket: int = 0) -> bool:
-        waiter = self.waiter
-        if waiter.mortal and not waiter.is_live():
-            return False
-        return waiter.claim((self.sent[0], result, ticket))
-
-    def take(self) -> bool:
-        # True again for an entry that already won: if Ctrl-C struck between the claim and the
-        # item's move into the buffer, the next attempt finishes the move.
-        waiter = self.waiter
-        if waiter.mortal and not waiter.is_live():
-            return waiter.verdict() is self.sent
-        return waiter.claim(self.sent)
-
-    def wake(self) -> None:
-        if self.waiter.verdict() is not None:
-            self.waiter.wake()
 
 
 class WaitQueue(OrderedDict[Entry, None]):

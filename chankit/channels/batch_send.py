@@ -6,6 +6,7 @@ from typing import Any
 from chankit._core.errors import checked_timeout
 from chankit._core.operation import Operation
 from chankit._core.strand import current_strand, hint
+from chankit.channels.operations import send_to
 from chankit.channels.shortcuts import push_all
 from chankit.channels.state import ChannelState
 
@@ -33,7 +34,7 @@ class BatchSend:
             self._sent = state.run(state.send_some, batch, self._sent)
             if self._sent < len(batch):
                 left = None if deadline is None else max(0.0, deadline - strand.runtime.now())
-                yield Operation("send", (state.sending(batch[self._sent]),)), left
+                yield send_to(state, batch[self._sent]), left
                 self._sent += 1
 
     def cut_short_by(self, error: BaseException) -> None:

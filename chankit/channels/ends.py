@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeGuard, TypeVar
 
 from chankit._core.errors import ChannelClosed, checked_count, checked_timeout
 from chankit._core.monitor import TOKEN
-from chankit._core.operation import Operation
 from chankit._core.selectable import BLOCKED, Port, Selectable, Shut
 from chankit._core.strand import hint, visit
 from chankit._core.waiter import TIMED_OUT, Verdict
 from chankit.channels.batch_send import BatchSend
+from chankit.channels.operations import receive_from, send_to
 from chankit.channels.shortcuts import hand_over, take_over
 from chankit.channels.state import ChannelState, ChannelStats
 
@@ -128,7 +128,7 @@ class Sender(_End, Generic[T_contra]):
                 if state.receivers and hand_over(state, item):
                     return
         del shortcut
-        _result(state, "send", Operation("send", (state.sending(item),)).run(timeout))
+        _result(state, "send", send_to(state, item).run(timeout))
 
     async def asend(self, item: T_contra, *, timeout: float | None = None) -> None:
         """`send` for coroutines. If asyncio cancels it after delivery, the next await raises."""
@@ -150,7 +150,7 @@ class Sender(_End, Generic[T_contra]):
                 if state.receivers and hand_over(state, item):
                     return
         del shortcut
-        _result(state, "send", await Operation("send", (state.sending(item),)).arun(timeout))
+        _result(state, "send", await send_to(state, item).arun(timeout))
 
     def send_many(self, items: Iterable[T_contra], *, timeout: float | None = None) -> None:
         """Send `items` in order, as many at a time as there is room for.
@@ -240,7 +240,7 @@ class Receiver(_End, Selectable, Generic[T_co]):
                 if state.senders and (item := take_over(state)) is not BLOCKED:
                     return item  # type: ignore[no-any-return]
         del shortcut
-        verdict = Operation("recv", (state.receiving(),)).run(timeout)
+        verdict = receive_from(state).run(timeout)
         return _result(state, "recv", verdict)  # type: ignore[no-any-return]
 
     async def arecv(self, *, timeout: float | None = None) -> T_co:
@@ -262,7 +262,7 @@ class Receiver(_End, Selectable, Generic[T_co]):
                 if state.senders and (item := take_over(state)) is not BLOCKED:
                     return item  # type: ignore[no-any-return]
         del shortcut
-        verdict = await Operation("recv", (state.receiving(),)).arun(timeout)
+        verdict = await receive_from(state).arun(timeout)
         return _result(state, "recv", verdict)  # type: ignore[no-any-return]
 
     def recv_many(self, limit: int, *, timeout: float | None = None) -> list[T_co]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from chankit._core.monitor import TOKEN
 from chankit._core.selectable import BLOCKED
-from chankit._core.wait_queue import Departure, WaiterEntry
+from chankit._core.wait_queue import Departure, Entry
 from chankit.channels.state import ChannelState
 
 
@@ -24,14 +24,14 @@ def hand_over(shortcut: ChannelState, item: Any) -> bool:
     try:
         try:
             entry = next(iter(state.receivers), None)
-            if type(entry) is not WaiterEntry or not entry.give(item, next(state.tickets)):
+            if not (entry and entry.only_claims and entry.give(item, next(state.tickets))):
                 return False
             del state.receivers[entry]
             if not state.receivers:
                 state.push_below = state.capacity
         finally:
             state.token.append(None)
-        entry.waiter.wake()
+        entry.wake()
     except BaseException:
         if entry is not None:
             entry.wake()
@@ -64,7 +64,7 @@ def take_over(shortcut: ChannelState) -> Any:
     try:
         try:
             entry = next(iter(state.senders), None)
-            if type(entry) is not WaiterEntry or state.returned or not entry.take():
+            if state.returned or not (entry and entry.only_claims and entry.take()):
                 return BLOCKED
             del state.senders[entry]
             state.may_pop = not state.senders
@@ -75,16 +75,16 @@ def take_over(shortcut: ChannelState) -> Any:
                 state.buffer.append(entry.item)
         finally:
             state.token.append(None)
-        entry.waiter.wake()
+        entry.wake()
     except BaseException:
-        if type(entry) is WaiterEntry:
+        if entry and entry.only_claims:
             entry.wake()
             state.run(_finish_take_over, state, entry)
         raise
     return item
 
 
-def _finish_take_over(state: ChannelState, entry: WaiterEntry) -> None:
+def _finish_take_over(state: ChannelState, entry: Entry) -> None:
     """A step, after Ctrl-C. Once the sender is told that its item went, the receive must happen."""
-    if entry in state.senders and entry.waiter.verdict() is entry.sent:
+    if entry in state.senders and not entry.is_live() and entry.take():
         state.departed.append(Departure(state.recv()))

@@ -11,10 +11,10 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 from chankit._core.errors import ChannelClosed
 from chankit._core.frames import callers_place, short
-from chankit._core.monitor import TOKEN, Monitor
+from chankit._core.monitor import Monitor
 from chankit._core.selectable import BLOCKED, Port, Shut
-from chankit._core.wait_queue import Departure, Entry, WaiterEntry, WaitQueue
-from chankit._core.waiter import Waiter
+from chankit._core.wait_queue import Departure, Entry, WaitQueue
+from chankit._core.waiter import Waiter, WaiterEntry
 from chankit.channels.elements import ANYTHING, ElementType
 
 Overflow = Literal["block", "drop_oldest", "drop_newest"]
@@ -231,24 +231,6 @@ class SendPort(Port):
     def enqueue(self, waiter: Waiter, key: int) -> Entry:
         return WaiterEntry(waiter, key, self.item)
 
-    def join(self, waiter: Waiter, entries: list[tuple[int, Entry]]) -> bool:
-        state = shortcut = self.monitor
-        entry = WaiterEntry(waiter, 0, self.item)
-        try:
-            del shortcut.token[TOKEN]
-        except IndexError:
-            return False
-        try:
-            if state.receivers or state.shut or state.overflow != "block":
-                return False
-            if len(state.buffer) < state.capacity:
-                return False
-            entries.append((0, entry))
-            state.may_pop, state.senders[entry] = False, None
-            return True
-        finally:
-            state.token.append(None)
-
 
 class ReceivePort(Port):
     __slots__ = ()
@@ -264,22 +246,6 @@ class ReceivePort(Port):
 
     def attempt(self) -> Any:
         return self.monitor.recv()
-
-    def join(self, waiter: Waiter, entries: list[tuple[int, Entry]]) -> bool:
-        state = shortcut = self.monitor
-        entry = WaiterEntry(waiter, 0)
-        try:
-            del shortcut.token[TOKEN]
-        except IndexError:
-            return False
-        try:
-            if state.buffer or state.shut or not state.may_pop:
-                return False
-            entries.append((0, entry))
-            state.push_below, state.receivers[entry] = 0, None
-            return True
-        finally:
-            state.token.append(None)
 
     def put_back(self, item: Any, ticket: int) -> None:
         self.monitor.run(self.monitor.put_back, item, ticket)

@@ -11,8 +11,8 @@ from typing import Any, NoReturn, TypeVar
 
 from chankit._core.errors import ChannelClosed
 from chankit._core.selectable import Port, Shut
-from chankit._core.wait_queue import Entry, WaiterEntry
-from chankit._core.waiter import Waiter
+from chankit._core.wait_queue import Entry
+from chankit._core.waiter import Waiter, WaiterEntry
 from chankit.channels.channel import Channel
 from chankit.channels.ends import Receiver
 from chankit.channels.state import ChannelState, ReceivePort

@@ -25,7 +25,7 @@ def test_a_mixed_select_can_be_cancelled_after_its_sender_was_interrupted():
     def scenario(point):
         channel = Channel()
         receiver = park(select, channel, integers())
-        until(lambda: is_asleep(next(iter(channel._state.receivers)).waiter))
+        until(lambda: is_asleep(next(iter(channel._state.receivers))._waiter))
         sleep(0)  # an interrupted call leaves the next one on the slow path, which has other points
         with suppress(KeyboardInterrupt), interrupted_at(point, ctrl_c) as struck:
             channel.send("item")
