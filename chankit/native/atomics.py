@@ -6,6 +6,7 @@ protocol writes one word and then relies on reading another, so none needs seque
 
 from __future__ import annotations
 
+import functools
 import platform
 from typing import Any
 
@@ -49,11 +50,11 @@ def _pause(context: Any, builder: Any) -> None:
     builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
-def _prefetch(context: Any, builder: Any, address: Any) -> None:
+def _prefetch(context: Any, builder: Any, address: Any, writes: bool = True) -> None:
     pointer, small = builder.inttoptr(address, cgutils.voidptr_t), ir.IntType(32)
     kind = ir.FunctionType(ir.VoidType(), [pointer.type, small, small, small])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [pointer, small(1), small(3), small(1)])  # To write, soon, as data.
+    builder.call(function, [pointer, small(int(writes)), small(3), small(1)])  # Soon, as data.
 
 
 @emitted_by(_load)
@@ -83,6 +84,12 @@ def swap_if(word: Atomic, old: Any, new: Any) -> bool:
 @emitted_by(_prefetch)
 def prefetch(address: Any) -> None:
     """Start to fetch a line that will be written. Atomic steps would fetch theirs one by one."""
+    raise NotImplementedError
+
+
+@emitted_by(functools.partial(_prefetch, writes=False))
+def prefetch_to_read(address: Any) -> None:
+    """Start to fetch a line that other cores may keep."""
     raise NotImplementedError
 
 

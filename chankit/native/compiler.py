@@ -18,11 +18,13 @@ from typing import Any, TypeVar, cast
 
 import llvmlite.binding
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils, imputils, typeconv
 from numba.core.compiler import Flags
 from numba.core.typing import templates
+from numpy.typing import NDArray
 
 F = TypeVar("F", bound=Callable[..., Any])
 S = TypeVar("S", bound=ctypes.Structure)
@@ -94,10 +96,15 @@ def struct(cls: type[S]) -> type[S]:
     return cls
 
 
+def allocate_bytes(size: int) -> NDArray[np.uint8]:
+    """Return zeroed memory that starts a cache line, and shares none with anything else."""
+    memory = np.zeros(size + 2 * _SPACING, np.uint8)
+    return memory[-memory.ctypes.data % _SPACING :][:size]
+
+
 def allocate(cls: type[S]) -> S:
-    """Return a zeroed struct that shares no cache line with anything else."""
-    memory = ctypes.create_string_buffer(ctypes.sizeof(cls) + 2 * _SPACING)
-    return cls.from_buffer(memory, -ctypes.addressof(memory) % _SPACING)
+    """Return a struct in such memory."""
+    return cls.from_buffer(allocate_bytes(ctypes.sizeof(cls)).data)
 
 
 def address_of(value: S) -> S:

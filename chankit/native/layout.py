@@ -31,6 +31,7 @@ class Ring(ctypes.Structure):
     capacity: int
     closed: int
     returned: Entry  # Items that were put back, by ticket. They come before the buffer's.
+    meeting: Meeting  # Only if it has no buffer, and its items are small.
 
 
 @struct
@@ -40,7 +41,6 @@ class Side(ctypes.Structure):
     # Guards this side's other fields. Take the senders' before the receivers', and channels in
     # rising order of address. Nothing under it needs the GIL, and nobody is woken under it.
     lock: Atomic
-    count: Atomic  # Items that this side has put into the buffer, or taken out.
     limit: int  # `count` may rise to this without another look at the other side.
     # How far `count` may exceed the other side's: for receivers, 0; for senders, the capacity
     # less the items that were put back.
@@ -54,8 +54,19 @@ class Side(ctypes.Structure):
     sends: int
     other: Side
     ring: Ring
-    before_stalls: Gap
+    before_count: Gap  # The other side reads what follows, and would take the lock's line with it.
+    count: Atomic  # Items that this side has put into the buffer, or taken out.
     stalls: Atomic  # Changes whenever one of this side's calls finds that it must wait.
+
+
+@struct
+class Meeting(ctypes.Structure):
+    """Where two calls can pass an item without the locks."""
+
+    barred: Atomic  # Somebody is parked, an item was put back, or the channel is closed.
+    state: Atomic
+    item: Atomic  # Its first word. It is copied plainly, by whoever the state allows.
+    rest_of_item: Gap
 
 
 @struct

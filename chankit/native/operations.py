@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from chankit.native import system
 from chankit.native.atomics import load, store, swap, swap_if
-from chankit.native.compiler import NULL, exported, linked, view
+from chankit.native.compiler import NULL, exported, linked, routine, view
 from chankit.native.layout import (
     CLAIMED_IN_PYTHON,
     CLOSED,
@@ -23,13 +23,11 @@ from chankit.native.layout import (
     Waiter,
 )
 from chankit.native.parking import (
-    NEVER,
+    back_off,
     consult_python,
     deadline_after,
     interrupted,
     let_go_of_gil,
-    linger,
-    park,
     sleep_until,
     spin_until_done,
     this_thread,
@@ -37,7 +35,6 @@ from chankit.native.parking import (
     wake_claimed,
 )
 from chankit.native.ring import (
-    NAP,
     count_peers,
     give_back,
     length,
@@ -53,13 +50,10 @@ Census = tuple[int, int, int, int]
 _as_entry, _as_ring = view(Entry), view(Ring)
 
 
-@linked
-def perform(entries: Entry, count: int, timeout: int, biased: int) -> int:
-    """Do one of the entries, as compiled code asks. Return it, or why the call fails.
-
-    A send of several items goes on until all have gone.
-    """
-    me, deadline = this_thread(), deadline_after(timeout)
+@routine
+def keep_trying(me: Thread, entries: Entry, count: int, timeout: int, biased: int) -> int:
+    """`perform`, in every case."""
+    deadline = deadline_after(timeout)
     if count > 1 and not biased:
         shuffle(me, entries, count)
     while not interrupted(me):
@@ -86,6 +80,20 @@ def perform(entries: Entry, count: int, timeout: int, biased: int) -> int:
         if entry.moved == entry.wanted or not entry.side.sends:
             return verdict
     return INTERRUPTED
+
+
+@linked
+def perform(entries: Entry, count: int, timeout: int, biased: int) -> int:
+    """Do one of the entries, as compiled code asks. Return it, or why the call fails.
+
+    A send of several items goes on until all have gone.
+    """
+    me = this_thread()
+    if count == 1 and entries.wanted == 1 and not interrupted(me):
+        verdict = attempt_each_alone(entries, 1)  # The commonest call pays for nothing else.
+        if verdict > 0:
+            return verdict
+    return keep_trying(me, entries, count, timeout, biased)
 
 
 @linked
@@ -172,8 +180,7 @@ def settle(me: Thread, waiter: Waiter, entries: Entry, count: int) -> int:
         wake_claimed(me)  # We may be a finalizer that interrupted the claimant itself.
         had_gil, tries = let_go_of_gil(me), 0
         while not load(waiter.done):
-            if not linger(me, tries, 4, NEVER):
-                park(me, NAP)
+            back_off(me, tries)
             tries += 1
         if had_gil:
             system.attach(me.python_state)
@@ -186,7 +193,7 @@ def doze(me: Thread, waiter: Waiter, duration: int) -> bool:
     """Wait once, without the GIL, for the waiter's claimant. Return whether it has finished."""
     deadline = deadline_after(duration)
     system.detach()
-    spin_until_done(me, waiter, deadline)
+    spin_until_done(me, waiter, 0, deadline)
     if not load(waiter.done):
         sleep_until(me, deadline)
     system.attach(me.python_state)

@@ -18,6 +18,7 @@ AWAKE, ASLEEP, NOTIFIED = 0, 1, 2
 NEVER = 2**63 - 1
 _LONGEST_SLEEP = 3600 * 10**9
 _SIGNAL_PERIOD = 50_000_000
+_NAP = 50_000
 _LONG_SLEEP = 500_000
 _LONG_YIELD = 1_000_000
 
@@ -99,9 +100,15 @@ def linger(me: Thread, tries: int, pauses: int, deadline: int) -> bool:
 
 
 @routine
-def spin_until_done(me: Thread, waiter: Waiter, deadline: int) -> None:
+def back_off(me: Thread, tries: int) -> None:
+    """Give another thread time for a few instructions, after which it will wake nobody."""
+    if not linger(me, tries, 4, NEVER):
+        park(me, _NAP)  # It has lost its core.
+
+
+@routine
+def spin_until_done(me: Thread, waiter: Waiter, tries: int, deadline: int) -> None:
     """Linger until a peer has finished with the waiter, or it is time to sleep."""
-    tries = 0
     while not load(waiter.done) and linger(me, tries, 1, deadline):
         tries += 1
     if load(waiter.done):

@@ -8,20 +8,22 @@ takes both locks, and is then Go's algorithm. With both locks held:
 - no live sender is parked unless the buffer is full, and
 - nobody is parked once the channel is closed.
 
-`protocol.pml` is a model of this file and `waiting.py`.
+`protocol.pml` is a model of this file and `waiting.py`, without the shortcut of `meeting.py`.
 """
 
 from __future__ import annotations
 
-from chankit.native.atomics import load, prefetch, store, swap, swap_if
+from chankit.native.atomics import load, prefetch, prefetch_to_read, store, swap, swap_if
 from chankit.native.compiler import NULL, inlined, routine
 from chankit.native.layout import PENDING, Entry, Ring, Side, Thread, Waiter
-from chankit.native.parking import NEVER, linger, park
+from chankit.native.meeting import is_open, visit
+from chankit.native.parking import back_off
 from chankit.native.system import copy
 
 MOVED, BLOCKED, NEEDS_BOTH_LOCKS = 0, 1, 2
 
-NAP = 50_000
+# In bytes.
+_LINE, _BULK, _LARGEST_PREFETCH = 64, 256, 4096
 
 
 @routine
@@ -29,8 +31,7 @@ def lock(me: Thread, side: Side) -> None:
     """Take one side's lock. It is held so briefly that nobody is woken when it is released."""
     tries = 0
     while swap(side.lock, 1):
-        if not linger(me, tries, 4, NEVER):
-            park(me, NAP)  # The holder has lost its core.
+        back_off(me, tries)
         tries += 1
 
 
@@ -43,6 +44,9 @@ def lock_both(me: Thread, ring: Ring) -> None:
 
 @routine
 def unlock_both(ring: Ring) -> None:
+    if ring.meeting:
+        queued = ring.senders.first_peer or ring.receivers.first_peer or ring.returned
+        store(ring.meeting.barred, 1 if queued or ring.closed else 0)
     store(ring.receivers.lock, 0)
     store(ring.senders.lock, 0)
 
@@ -84,16 +88,43 @@ def transfer(entry: Entry) -> bool:
     return True
 
 
+@routine
+def prefetch_slots(side: Side, wanted: int) -> None:
+    """Start to fetch this side's next slots, but none that may still be the peer's."""
+    ring, slot = side.ring, side.cursor
+    for _ in range(min(available(side, wanted) * ring.item_size, _LARGEST_PREFETCH) // _LINE):
+        if side.sends:
+            prefetch(slot)
+        else:
+            prefetch_to_read(slot)
+        slot = slot + _LINE if slot + _LINE < ring.end else ring.start
+
+
+@routine
+def transfer_in_bulk(entry: Entry) -> bool:
+    """`transfer`, fetching the slots all at once, and then the next ones while the caller works."""
+    prefetch_slots(entry.side, entry.wanted - entry.moved)
+    if not transfer(entry):
+        return False
+    prefetch_slots(entry.side, entry.wanted)
+    return True
+
+
 @inlined
 def attempt_alone(entry: Entry) -> int:
-    """Try the entry under its own side's lock only, and without waiting for that."""
+    """Try the entry at the meeting place, or under its own side's lock if that is free."""
     side = entry.side
     if not side.ring.capacity:
+        place = side.ring.meeting
+        if place and is_open(place):
+            return MOVED if visit(entry, place) else BLOCKED
         prefetch(side.other)
     if swap(side.lock, 1):
         return BLOCKED
     if side.first_peer or side.ring.closed or side.ring.returned:
         outcome = NEEDS_BOTH_LOCKS
+    elif entry.wanted * side.ring.item_size >= _BULK:
+        outcome = MOVED if transfer_in_bulk(entry) else BLOCKED
     else:
         outcome = MOVED if transfer(entry) else BLOCKED
     store(side.lock, 0)

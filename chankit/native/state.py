@@ -6,7 +6,6 @@ import ctypes
 import sys
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from chankit._core.selectable import BLOCKED, Port, Shut
@@ -14,8 +13,8 @@ from chankit._core.strand import hint
 from chankit._core.wait_queue import WaitQueue
 from chankit._core.waiter import ABANDONED
 from chankit.channels.state import ChannelState, ChannelStats
-from chankit.native import layout, operations
-from chankit.native.compiler import NULL, address_of, allocate
+from chankit.native import layout, meeting, operations
+from chankit.native.compiler import NULL, Atomic, address_of, allocate, allocate_bytes
 from chankit.native.items import ItemType
 from chankit.native.ports import NativeReceivePort, NativeSendPort
 from chankit.native.threads import states, this_thread
@@ -42,7 +41,7 @@ class NativeState(ChannelState):
         self.ends: list[layout.End] = []
         super().__init__(capacity, element, name)
         self.push_below = 0
-        slots = np.empty(capacity * element.size, np.uint8)
+        slots = allocate_bytes(capacity * element.size)
         ring, senders, receivers = (
             allocate(layout.Ring),
             allocate(layout.Side),
@@ -56,6 +55,9 @@ class NativeState(ChannelState):
         senders.sends, senders.lead = True, capacity
         self.ring = address_of(ring)
         self._memory: list[object] = [slots, ring, senders, receivers]
+        if capacity == 0 and element.size <= meeting.LARGEST_ITEM:
+            self._memory.append(place := allocate(layout.Meeting))
+            place.state, ring.meeting = Atomic(meeting.VACANT), address_of(place)
         self._returned: list[object] = []
         self._error: BaseException | None = None
         # Both are indexed by whether it sends.

@@ -8,6 +8,7 @@ from typing import Any
 from chankit.native.atomics import load, store
 from chankit.native.compiler import NULL, inlined, local, routine
 from chankit.native.layout import PENDING, TIMED_OUT, Entry, Ring, Thread, Waiter
+from chankit.native.meeting import PATIENCE, meet
 from chankit.native.parking import await_verdict, linger, spin_until_done, wake_claimed
 from chankit.native.ring import (
     BLOCKED,
@@ -58,7 +59,7 @@ def next_ring(entries: Entry, count: int, after: Ring) -> Ring:
 
 @inlined
 def attempt_each_alone(entries: Entry, count: int) -> int:
-    """Return the first entry that moves under its own side's lock, PENDING or UNDECIDED."""
+    """Return the first entry that moves without both locks, PENDING or UNDECIDED."""
     for index in range(count):
         entry: Any = entry_at(entries, index)
         outcome = attempt_alone(entry)
@@ -78,8 +79,9 @@ def poll(me: Thread, entries: Entry, count: int, deadline: int) -> int:
             store(side.stalls, load(side.stalls) + 1)
     if capacity == 0:
         return UNDECIDED  # Two sides that both polled would never meet.
-    # Each look takes a cache line from the peer, so give it time to move a run of items.
-    pauses, tries, verdict = min(1 + capacity // 8, 64), 0, PENDING
+    # Each look takes a cache line from the peer, so give it time to move a run of items. Batches
+    # fill or drain the buffer much sooner.
+    pauses, tries, verdict = min(1 + capacity // 8, 64 if entries.wanted == 1 else 16), 0, PENDING
     peers = entries.side.other
     while verdict == PENDING:
         stalls, no_yield_until = load(peers.stalls), me.no_yield_until
@@ -130,9 +132,15 @@ def withdraw(me: Thread, entries: Entry, count: int, verdict: int) -> None:
 @routine
 def wait(me: Thread, entries: Entry, count: int, deadline: int, polls: bool) -> int:
     """Do one entry, parking until `deadline` if none is ready. Return the verdict."""
-    polled = poll(me, entries, count, deadline) if deadline and polls else UNDECIDED
-    if polled > 0:
-        return polled
+    polled, tries = UNDECIDED, 0
+    if deadline and polls:
+        if count == 1 and entries.wanted == 1 and entries.side.ring.meeting:
+            if meet(me, entries, entries.side.ring.meeting):
+                return entries  # type: ignore[return-value]
+            tries = PATIENCE
+        polled = poll(me, entries, count, deadline)
+        if polled > 0:
+            return polled
     waiter = _new_waiter()
     waiter.thread = me
     verdict = attempt_or_enqueue(me, entries, count, waiter if deadline else NULL)
@@ -141,7 +149,7 @@ def wait(me: Thread, entries: Entry, count: int, deadline: int, polls: bool) -> 
     if not deadline:
         return TIMED_OUT
     if polled == UNDECIDED:
-        spin_until_done(me, waiter, deadline)
+        spin_until_done(me, waiter, tries, deadline)
     store(me.parked_on, entries.side)
     verdict = await_verdict(me, waiter, deadline)
     store(me.parked_on, NULL)

@@ -30,6 +30,7 @@ def check(folder, model, define, optimize="-O0"):
 @pytest.mark.parametrize(
     ("model", "define"),
     [
+        ("meeting", "INTACT"),
         ("parking", "INTACT"),
         ("protocol", "CAPACITY=0"),
         ("protocol", "CAPACITY=1"),
@@ -50,6 +51,9 @@ def test_the_protocol_holds(tmp_path, model, define):
         ("protocol", "EARLY_COUNT"),
         ("parking", "NO_RECHECK"),
         ("parking", "NO_SHUTTING"),
+        ("meeting", "NO_CLAIM"),
+        ("meeting", "EARLY_SERVED"),
+        ("meeting", "NO_BAR"),
     ],
 )
 def test_a_broken_protocol_fails(tmp_path, model, fault):
