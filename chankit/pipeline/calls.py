@@ -167,10 +167,13 @@ class FlatMap(Call):
             count, failure = 0, unless_stopping(error)
         else:
             count, failure = await give_each(pieces, awaits, worker, weight)
-        if failure is None:
-            await worker.drop(max(0, weight - count), items=count == 0)
-        else:
-            await worker.fail(item, max(0, weight - count), failure)
+        try:
+            if failure is None:
+                await worker.drop(max(0, weight - count), items=count == 0)
+            else:
+                await worker.fail(item, max(0, weight - count), failure)
+        finally:
+            del failure  # its traceback refers to this frame, so the cycle would keep `item`
 
 
 def _is_async_generator(fn: object) -> bool:

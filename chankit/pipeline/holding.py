@@ -58,6 +58,7 @@ class Batch(Stage):
             items, weight, end = await self._gather(worker)
             if end is not None and self._drop_last:
                 await worker.drop(weight, len(items))
+                del items  # `end` will refer to this frame, and the frame to `end`
                 break
             try:
                 batch: Any = items if self._collate is None else self._collate(items)

@@ -162,6 +162,30 @@ def test_leaving_lets_go_of_the_items_without_the_collector():
     assert not alive
 
 
+def refuses(_):
+    raise ValueError
+
+
+@pytest.mark.parametrize(
+    "leave_out", [lambda p: p.batch(5, drop_last=True), lambda p: p.flat_map(refuses)]
+)
+def test_items_that_are_left_out_go_without_the_collector(leave_out, request):
+    # On real threads, which leaving joins: without the GIL, a thread frees the objects it made.
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    alive, errors = weakref.WeakSet(), Channel(3)
+
+    def make(_):
+        alive.add(thing := Thing())
+        return thing
+
+    with leave_out(Pipeline(range(3)).map(make)).run(errors=errors) as run:
+        assert list(run) == []
+    errors.close()
+    assert len(list(errors)) + run.stats().dropped == 3
+    assert not alive
+
+
 def test_a_finished_run_is_collected():
     with Pipeline([0]).map(lambda x: 1 / x).run() as run:
         drain(run)
