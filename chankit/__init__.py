@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 from chankit._core import version as _version
 from chankit._core.dump import dump
+from chankit._core.errors import Cancelled
+from chankit._core.strand import shielded
 from chankit.channels import (
     ArraySpec,
     Channel,
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     from chankit.pipeline import Failure, Pipeline, Run, RunStats, StageStats, stack
     from chankit.select.algorithm import aselect, select
     from chankit.select.outcomes import Closed, Outcome, Received, Sent, TimedOut
-    from chankit.tasks import Cancelled, Group, Task, asleep, go, now, shielded, sleep
+    from chankit.tasks import Group, Task, asleep, go, now, sleep
 else:
     # The rest loads on first use: it needs `concurrent.futures` and `dataclasses`, which would
     # double the import time. Loading the folder `select` binds its name here, once, so that is
@@ -27,7 +29,7 @@ else:
     from importlib import import_module as _import_module
 
     _import_module("chankit.select")
-    del select
+    globals().pop("select", None)  # it is not bound again on a reload
 
     def __getattr__(name):
         if name == "tasks":

@@ -18,7 +18,15 @@ def test_import_loads_nothing_heavy():
     assert finished.stdout == "set()\n" * 2, finished.stderr
 
 
-@pytest.mark.parametrize("first", ["pass", "import chankit.select.cases", "from chankit import *"])
+@pytest.mark.parametrize(
+    "first",
+    [
+        "pass",
+        "import chankit.select.cases",
+        "from chankit import *",
+        "import chankit, importlib; importlib.reload(chankit)",
+    ],
+)
 def test_names_that_load_on_first_use_are_the_same_whatever_loads_first(first):
     finished = run_python(f"""
         {first}
@@ -26,6 +34,20 @@ def test_names_that_load_on_first_use_are_the_same_whatever_loads_first(first):
         print(chankit.tasks.go is chankit.go, chankit.select(timeout=0) == chankit.TimedOut())
     """)
     assert finished.stdout == "True True\n", finished.stderr
+
+
+def test_a_finalizer_can_shield_its_clean_up_when_nothing_can_be_imported_any_more():
+    finished = run_python("""
+        import chankit
+
+        class Owner:
+            def __del__(self):
+                with chankit.shielded():
+                    print(chankit.Cancelled.__name__)
+
+        owner = Owner()
+    """)
+    assert finished.stdout == "Cancelled\n", finished.stderr
 
 
 def test_a_program_exits_with_tasks_still_parked():
