@@ -112,6 +112,9 @@ class Simulation(Runtime):
     def join_thread(self, thread: threading.Thread) -> None:
         if isinstance(thread, Actor) and not thread.gone:
             self.block(lambda: thread.gone)
+        # Without the GIL, objects that it made and others dropped last are freed as it exits.
+        if isinstance(thread, Actor) and thread.ended and thread is not threading.current_thread():
+            thread.join()
 
     def shared_loop(self) -> VirtualLoop:
         if self._shared_loop is None:
