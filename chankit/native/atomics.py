@@ -1,7 +1,7 @@
 """Atomic operations on an `Atomic` field, emitted as LLVM instructions.
 
-The orderings are those of the C++ memory model, so they hold on Arm as on x86. No step of the
-protocol writes one word and then relies on reading another, so none needs sequential consistency.
+The orderings are those of the C++ memory model, so they hold on Arm as on x86. Only a close
+writes one word and then relies on reading another, so nothing else needs sequential consistency.
 """
 
 from __future__ import annotations
@@ -35,6 +35,10 @@ def _swap(context: Any, builder: Any, word: Any, value: Any) -> Any:
 def _swap_if(context: Any, builder: Any, word: Any, old: Any, new: Any) -> Any:
     pair = builder.cmpxchg(_pointer(builder, word), old, new, "acq_rel", "acquire")
     return builder.extract_value(pair, 1)
+
+
+def _fence(context: Any, builder: Any) -> None:
+    builder.fence("seq_cst")
 
 
 def _pause(context: Any, builder: Any) -> None:
@@ -78,6 +82,12 @@ def swap(word: Atomic, value: int) -> int:
 @emitted_by(_swap_if)
 def swap_if(word: Atomic, old: Any, new: Any) -> bool:
     """Write `new` if the word is `old`. It acquires either way, and releases if it writes."""
+    raise NotImplementedError
+
+
+@emitted_by(_fence)
+def fence() -> None:
+    """Let no later read pass an earlier write."""
     raise NotImplementedError
 
 

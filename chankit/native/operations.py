@@ -7,7 +7,7 @@ the GIL, a signal handler nor a finalizer can hold up compiled code that shares 
 from __future__ import annotations
 
 from chankit.native import system
-from chankit.native.atomics import load, store, swap, swap_if
+from chankit.native.atomics import fence, load, store, swap, swap_if
 from chankit.native.compiler import NULL, exported, linked, routine, view
 from chankit.native.layout import (
     CLAIMED_IN_PYTHON,
@@ -125,6 +125,8 @@ def close(end: End, state: int) -> int:
     if closes:
         shut(me, ring, state)
     unlock_both(ring)
+    # Else two threads could each close a channel, miss the other's bar, and send on that channel.
+    fence()
     wake_claimed(me)
     return closes
 

@@ -143,6 +143,8 @@ def enqueue(entry: Entry, waiter: Waiter) -> None:
     else:
         queue.first_peer = entry
     queue.last_peer = entry
+    if queue.ring.meeting:  # Now, since a select is seen to wait once it unlocks its first channel.
+        store(queue.ring.meeting.barred, 1)
 
 
 @routine

@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 
-from chankit import ArraySpec, ChannelClosed, Group
-from chankit.native import NativeChannel, layout, meeting
-from tests.channels.waits import each, park
+from chankit import ArraySpec, ChannelClosed, Group, go
+from chankit.native import NativeChannel, layout, meeting, operations, parking
+from chankit.native.compiler import address_of
+from tests.channels.waits import each, park, waiting
 from tests.native import stages
 from tests.native.stages import integers
+from tests.support import until
 
 
 def stalled_receiver(channel):
@@ -55,6 +57,22 @@ def test_a_parked_sender_is_not_overtaken():
     with pytest.raises(TimeoutError):
         stages.send(channel, 2, 0.001)
     assert (channel.recv(), task.result(), place.state) == (1, None, meeting.RECEIVER_WAITS)
+
+
+def test_a_select_that_is_parked_on_one_channel_is_not_overtaken_on_another():
+    # A select unlocks its channels by rising address, and with this many that takes a while.
+    channels = sorted((integers() for _ in range(2000)), key=lambda channel: channel._state.ring)
+    first, last, item = channels[0], channels[-1], np.zeros(1, "int64")
+    cases = (layout.Entry * len(channels))(
+        *[(channel._state.sides[False], item.ctypes.data, 1) for channel in channels]
+    )
+    place = stalled_receiver(last)
+    task = go(operations.perform, address_of(cases), len(cases), parking.NEVER, False)
+    until(lambda: waiting(first))
+    last.send(7)
+    last.close()
+    task.result()
+    assert (item[0], place.state) == (7, meeting.RECEIVER_WAITS)
 
 
 def test_a_put_back_item_is_not_overtaken():
