@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
@@ -66,9 +67,15 @@ class NativeState(ChannelState):
         self.new_end(NULL)
         states[self.ring] = self
 
-    def __del__(self, pinned: list[NativeState] = _pinned) -> None:
+    def __del__(
+        self,
+        pinned: list[NativeState] = _pinned,
+        finalizing: Callable[[], bool] = sys.is_finalizing,
+    ) -> None:
         if any(end.pinned for end in self.ends):
             pinned.append(self)
+            if finalizing():  # The names of this module and of `weakref` may be gone.
+                return
             for state in self, *self._memory:  # The cycle collector has cleared weak references.
                 if isinstance(state, NativeState):
                     states[state.ring] = state

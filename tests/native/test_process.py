@@ -125,3 +125,17 @@ def bounce(source, target):
     assert [(run.returncode, run.stderr, run.stdout) for run in runs] == [
         (0, "", f"Record(count=1, level=0.5) {hits}\n") for hits in (0, 1)
     ]
+
+
+def test_a_stored_channel_is_quiet_at_the_exit():
+    run = run_python("""
+        from numba import njit
+        from chankit.native import NativeChannel
+
+        @njit
+        def store(channel):
+            return len([channel])
+
+        store(channel := NativeChannel(of="int64"))
+    """)
+    assert (run.returncode, run.stderr) == (0, "")
