@@ -1,6 +1,7 @@
 """Pipelines beside threads and queues wired by hand, streamable, SPDL and PyTorch's DataLoader."""
 
 import importlib.util
+import os
 import queue
 import statistics
 import subprocess
@@ -212,12 +213,13 @@ def epochs_of(count: int, rounds: int, loader_target: float | None) -> Iterator[
             yield missing(work, name)
 
 
-def peak_megabytes(statement: str) -> float:
+def peak_megabytes(statement: str, **environment: str) -> float:
     """The most memory that a new interpreter and its children hold, shared pages counted once."""
     import psutil
 
     process = psutil.Popen(
-        [sys.executable, "-c", f"from benchmarks.pipeline import *; {statement}"]
+        [sys.executable, "-c", f"from benchmarks.pipeline import *; {statement}"],
+        env=os.environ | environment,
     )
     peak = 0
     while process.poll() is None:
@@ -242,7 +244,8 @@ def memory() -> Iterator[Row]:
     """The peak proportional set size of a whole program, sampled every 20 ms (Linux).
 
     The JPEG programs run three epochs of 64, and the DataLoader's includes PyTorch itself. The
-    other makes items of 200 kB faster than its consumer takes them.
+    other makes items of 200 kB faster than its consumer takes them. glibc keeps an arena for each
+    thread, and each has a peak of its own, which a short run may not reach. Hence two rows.
     """
     work = "peak memory for JPEGs, ours over theirs"
     epochs = "[fingerprint(epoch_{}(photos(64))) for _ in range(3)]"
@@ -252,11 +255,13 @@ def memory() -> Iterator[Row]:
         yield ratio(work, "DataLoader", [ours], [theirs], at_most=0.5, note=note)
     else:
         yield missing(work, "DataLoader")
-    few, many = (peak_megabytes(f"large_items({count})") for count in (3_000, 30_000))
-    note = f"{many:.0f} against {few:.0f} MB"
-    yield ratio(
-        "peak memory for 30,000 items", "3,000 items", [many], [few], at_most=1.1, note=note
-    )
+    for work, arenas, target in [
+        ("peak memory for 30,000 items", {}, None),
+        ("peak memory for 30,000 items, one arena", {"MALLOC_ARENA_MAX": "1"}, 1.1),
+    ]:
+        few, many = (peak_megabytes(f"large_items({n})", **arenas) for n in (3_000, 30_000))
+        note = f"{many:.0f} against {few:.0f} MB"
+        yield ratio(work, "3,000 items", [many], [few], at_most=target, note=note)
 
 
 def collatz_steps(start: int) -> int:
