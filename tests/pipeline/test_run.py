@@ -351,4 +351,5 @@ def test_a_stage_that_waits_for_room_has_let_go_of_its_input(shrink):
         while things:
             channel.send(things.pop(0))
         sleep(1)
+        gc.collect()  # without the GIL, what a parked thread made is not freed until it runs
         assert first() is None
