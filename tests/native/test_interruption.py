@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from chankit import Channel, ChannelClosed, select, sleep
+from chankit import Channel, ChannelClosed, select
 from chankit._core.aio import LoopWaiter
 from chankit.native import layout, parking
 from tests.channels.waits import park, waiting
@@ -26,7 +26,6 @@ def test_a_mixed_select_can_be_cancelled_after_its_sender_was_interrupted():
         channel = Channel()
         receiver = park(select, channel, integers())
         until(lambda: is_asleep(next(iter(channel._state.receivers))._waiter))
-        sleep(0)  # an interrupted call leaves the next one on the slow path, which has other points
         with suppress(KeyboardInterrupt), interrupted_at(point, ctrl_c) as struck:
             channel.send("item")
         receiver.cancel()
