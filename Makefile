@@ -7,7 +7,13 @@ FULL := .venv-full
 # The demo takes the best device, so where there is a GPU it needs CUDA's packages.
 CUDA := $(if $(shell command -v nvidia-smi),$(shell echo ,cuda))
 
-.PHONY: demo test lint docs bench soak test-full test-heavy test-install test-matrix
+# Installing builds the compiled core, so it is done again when that is stale or missing.
+CORE := $(wildcard chankit/_core/*.pyx chankit/_core/parts/*.*)
+SUFFIX := import sysconfig; print(sysconfig.get_config_var("EXT_SUFFIX"))
+built = $(wildcard chankit/_core/compiled$(shell test -x $1/bin/python && $1/bin/python -c '$(SUFFIX)'))
+inputs = setup.cfg setup.py $(CORE) $(if $(call built,$1),,unbuilt)
+
+.PHONY: demo test lint docs bench soak sanitize test-full test-heavy test-install test-matrix unbuilt
 
 # Folder names are text: make must not expand a `$` in them.
 override PHOTOS := $(value PHOTOS)
@@ -24,6 +30,7 @@ test: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint $(filter %.pyx %.pxd,$(CORE))
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
@@ -35,6 +42,9 @@ bench: $(VENV)/.bench
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.soak
+
+sanitize: $(VENV)/.dev
+	.ci/sanitize $(BIN)/python
 
 test-full: test test-heavy test-install test-matrix
 
@@ -50,19 +60,23 @@ test-matrix:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.examples: setup.cfg | $(BIN)/python
+$(VENV)/.examples: $(call inputs,$(VENV)) | $(BIN)/python
+	@$(BIN)/python .ci/find_compiler.py
 	$(BIN)/python -m pip install -q -e ".[examples$(CUDA)]"
 	@touch $@
 
-$(VENV)/.dev: setup.cfg | $(BIN)/python
+$(VENV)/.dev: $(call inputs,$(VENV)) | $(BIN)/python
+	@$(BIN)/python .ci/find_compiler.py
 	$(BIN)/python -m pip install -q -e ".[dev]"
 	@touch $@
 
-$(VENV)/.bench: setup.cfg | $(BIN)/python
+$(VENV)/.bench: $(call inputs,$(VENV)) | $(BIN)/python
+	@$(BIN)/python .ci/find_compiler.py
 	$(BIN)/python -m pip install -q torch==2.13.0 -e ".[bench$(CUDA)]"
 	@touch $@
 
-$(FULL)/.full: setup.cfg
+$(FULL)/.full: $(call inputs,$(FULL))
 	$(PYTHON) -m venv $(FULL)
+	@$(FULL)/bin/python .ci/find_compiler.py
 	$(FULL)/bin/python -m pip install -q torch==2.14.1 torchvision==0.29.1 timm -e ".[dev]"
 	@touch $@

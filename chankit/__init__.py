@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING
 
 from chankit._core import version as _version
+from chankit._core.caller import shielded
 from chankit._core.dump import dump
 from chankit._core.errors import Cancelled
-from chankit._core.strand import shielded
+from chankit._core.outcomes import Closed, Outcome, Received, Sent, TimedOut
 from chankit.channels import (
     ArraySpec,
     Channel,
@@ -20,11 +21,10 @@ from chankit.channels import (
 if TYPE_CHECKING:
     from chankit.pipeline import Failure, Pipeline, Run, RunStats, StageStats, stack
     from chankit.select.algorithm import aselect, select
-    from chankit.select.outcomes import Closed, Outcome, Received, Sent, TimedOut
     from chankit.tasks import Group, Task, asleep, go, now, sleep
 else:
-    # The rest loads on first use: it needs `concurrent.futures` and `dataclasses`, which would
-    # double the import time. Loading the folder `select` binds its name here, once, so that is
+    # The rest loads on first use: it needs `concurrent.futures`, which is slow to import.
+    # Loading the folder `select` binds its name here, once, so that is
     # done now, to leave the name to the function.
     from importlib import import_module as _import_module
 
@@ -35,7 +35,7 @@ else:
         if name == "tasks":
             return _import_module("chankit.tasks")
         if name in __all__:
-            for home in "select.outcomes", "select.algorithm", "tasks", "pipeline":
+            for home in "select.algorithm", "tasks", "pipeline":
                 if name in (names := vars(_import_module(f"chankit.{home}"))):
                     return globals().setdefault(name, names[name])
         raise AttributeError(f"module 'chankit' has no attribute {name!r}")

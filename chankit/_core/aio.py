@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from chankit._core.compiled import TIMED_OUT, Monitor, Waiter
+from chankit._core.mailbox import mailbox_of
+from chankit._core.scope import CancelScope
 from chankit._core.strand import Strand, ThreadStrand
-from chankit._core.waiter import TIMED_OUT, Waiter
-
-if TYPE_CHECKING:
-    from chankit._core.monitor import Monitor
-    from chankit._core.operation import Operation
-    from chankit._core.scope import CancelScope
 
 
 class _Debt(NamedTuple):
@@ -33,11 +30,22 @@ class CoroutineStrand(Strand):
     then owed, and raised by the next await or chankit call.
     """
 
-    __slots__ = ("_debt", "_delivered", "_host", "_requests", "_task", "loop")
+    __slots__ = (
+        "_debt",
+        "_delivered",
+        "_host",
+        "_requests",
+        "_task",
+        "call_soon",
+        "loop",
+        "mailbox",
+    )
 
     def __init__(self, host: ThreadStrand, task: asyncio.Task[Any]) -> None:
         super().__init__(host.runtime, host.scope)
         self.loop = task.get_loop()
+        self.mailbox = mailbox_of(self.loop)
+        self.call_soon = self.mailbox.post_alone if self.simulated else self.mailbox.post
         self._host = host
         self._task = weakref.KeyedRef(task, _forget_guest, (host.guests, id(task)))
         self._delivered: CancelScope | None = None  # the last cause that the task was told of
@@ -45,13 +53,8 @@ class CoroutineStrand(Strand):
         self._debt: _Debt | None = None
         host.guests[id(task)] = self
 
-    def loop_waiter(self, operation: Operation) -> LoopWaiter:
-        return LoopWaiter(self, operation)
-
-    def call_soon(self, callback: Callable[[], object]) -> None:
-        """Run `callback` on the loop, from any thread. A closed loop has nobody left to tell."""
-        with suppress(RuntimeError):
-            self.loop.call_soon_threadsafe(callback)
+    def suspension(self, verb: str) -> Suspension:
+        return Suspension(self)
 
     def checkpoint(self, verb: str, subjects: Sequence[Monitor] = ()) -> None:
         if debt := self._collect_debt():
@@ -72,12 +75,12 @@ class CoroutineStrand(Strand):
 
     def poke(self) -> None:
         self.alert = True
-        if not self._cancel_waiter():
+        if not self.cancel_waiter():
             self.rescoped()
 
     def _cancel_foreign_await(self) -> None:
         # Once for each cause, so that clean-up code may await. A parked task is left alone: its
-        # waiter is decided already, and `LoopWaiter.resume` comes back here.
+        # waiter is decided already, and `Suspension.resume` comes back here.
         cause = self.scope and self.scope.cause()
         undelivered = cause is not None and cause is not self._delivered
         if undelivered and self.waiter is None and (task := self._task()) and task.cancel():
@@ -122,8 +125,7 @@ class CoroutineStrand(Strand):
 
 def _forget_guest(reference: Any) -> None:
     guests, key = reference.key
-    if guest := guests.pop(key, None):
-        guest.alert = True  # no poke will reach it now, but tasks that it made may have its hint
+    guests.pop(key, None)
 
 
 class Ledger:
@@ -168,26 +170,23 @@ def _cancellation_behind(error: BaseException | None) -> asyncio.CancelledError 
     return error
 
 
-class LoopWaiter(Waiter):
-    """A waiter that suspends its coroutine."""
+class Suspension:
+    """How one wait of a coroutine sleeps and is woken.
 
-    __slots__ = ("_future", "_requests_before", "_strand", "_timer")
+    Attributes:
+        orphan_signs: each says whether nobody is left to take a delivery. A step calls them.
+    """
 
-    mortal = True
+    __slots__ = ("_future", "_requests_before", "_strand", "_timer", "orphan_signs")
 
-    def __init__(self, strand: CoroutineStrand, operation: Operation) -> None:
-        Waiter.__init__(self, strand, operation)
+    def __init__(self, strand: CoroutineStrand) -> None:
         self._strand = strand
         self._future: asyncio.Future[None] = strand.loop.create_future()
         self._timer: asyncio.TimerHandle | None = None
         self._requests_before = strand.foreign_requests()
-
-    def is_live(self) -> bool:
-        return not (self._cell or self._future.done() or self._strand.loop.is_closed())
+        self.orphan_signs = self._future.done, strand.mailbox.is_closed
 
     def wake(self) -> None:
-        if not self._cell:
-            return
         # Only a running task proves that the loop is awake. A signal handler also runs on the
         # loop's thread, but perhaps in the middle of its sleep.
         loop = self._strand.loop
@@ -196,10 +195,10 @@ class LoopWaiter(Waiter):
         elif not self._future.done():
             self._strand.call_soon(self._resolve)
 
-    def suspend(self, timeout: float | None) -> Awaitable[None]:
-        if timeout is not None:
+    def suspend(self, waiter: Waiter, timeout: float) -> asyncio.Future[None]:
+        if timeout != math.inf:
             deadline = self._strand.runtime.now() + timeout
-            self._timer = self._strand.loop.call_later(timeout, self._expire, deadline)
+            self._timer = self._strand.loop.call_later(timeout, self._expire, waiter, deadline)
         return self._future
 
     def resume(self) -> None:
@@ -207,7 +206,6 @@ class LoopWaiter(Waiter):
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
-        self._strand.waiter = None
         if self._strand.alert:  # a cancellation that lost the claim still ends the next await
             self._strand.rescoped()
 
@@ -220,12 +218,13 @@ class LoopWaiter(Waiter):
         self._strand.owe(error, before)
         return True
 
-    def _expire(self, deadline: float) -> None:
+    def _expire(self, waiter: Waiter, deadline: float) -> None:
         early = deadline - self._strand.runtime.now()
         if early > 1e-6:  # uvloop's clock has whole milliseconds
-            self._timer = self._strand.loop.call_later(max(early, 1e-3), self._expire, deadline)
+            delay = max(early, 1e-3)
+            self._timer = self._strand.loop.call_later(delay, self._expire, waiter, deadline)
         else:
-            self.claim(TIMED_OUT)
+            waiter.end(TIMED_OUT)
             self._resolve()
 
     def _resolve(self) -> None:

@@ -1,7 +1,8 @@
 """Say who is waiting for what."""
 
+from chankit._core.caller import all_strands
 from chankit._core.frames import users_place
-from chankit._core.strand import Strand, all_strands
+from chankit._core.strand import Strand
 
 
 def dump() -> str:
@@ -17,7 +18,7 @@ def describe(strand: Strand) -> str | None:
     """What `strand` is parked on, if it is."""
     waiter = strand.waiter
     if waiter is not None and waiter.is_live():
-        call: object = waiter.operation
+        call: object = waiter
     elif (call := strand.shadow and strand.shadow.parked_in(strand)) is None:
         return None
     place = users_place(strand.frames())

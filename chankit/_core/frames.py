@@ -30,7 +30,7 @@ def users_place(frames: Iterable[FrameType]) -> Place | None:
 
 def callers_place() -> Place | None:
     """`users_place` of the caller's own stack, cheaply enough for every new channel."""
-    frame: FrameType | None = sys._getframe(2)
+    frame: FrameType | None = sys._getframe()
     while frame is not None and not _is_the_users(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return frame and (frame.f_code.co_filename, frame.f_lineno)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import random
 import sys
 import threading
 import time
@@ -11,16 +10,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from chankit._core.compiled import Monitor, Port, Waiter
+from chankit._core.threads import Daemon
 from chankit._core.timer_heap import Alarm, TimerHeap
-from chankit._core.waiter import ThreadWaiter
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
-
-    from chankit._core.monitor import Monitor
-    from chankit._core.operation import Operation
-    from chankit._core.selectable import Port
-    from chankit._core.strand import Strand
 
 
 class Runtime:
@@ -29,7 +24,8 @@ class Runtime:
     Each strand has a runtime, and hands it on to the tasks that it starts.
     """
 
-    # If true, every call goes the slow way and reports to `switch`.
+    # If true, every call goes the slow way and reports to `switch`, and the core leaves its
+    # choices and its threads' sleeps to `choose` and `sleep`.
     simulated = False
 
     def __init__(self) -> None:
@@ -39,20 +35,23 @@ class Runtime:
         """Forget the threads, which a forked child does not inherit."""
         self._timers = TimerHeap()
         self._loops: dict[None, AbstractEventLoop] = {}
-        self._random = random.Random().random  # our own, to leave the user's seed alone
 
     def now(self) -> float:
         return time.monotonic()
 
     def choose(self, count: int) -> int:
-        """A uniform choice from `range(count)`. Monitors may be held."""
-        return int(self._random() * count)
+        """Choose from `range(count)`, for a select. Monitors are held. Only if `simulated`."""
+        raise NotImplementedError
+
+    def sleep(self, waiter: Waiter, timeout: float) -> None:
+        """Block the thread until `waiter` is claimed, or for `timeout`. Only if `simulated`."""
+        raise NotImplementedError
 
     def chose(self, port: Port) -> None:
         """A select has just done the case of `port`, without waiting. Only if `simulated`."""
 
-    def switch(self, strand: Strand, verb: str, subjects: Sequence[Monitor]) -> None:
-        """`strand` is about to make a call, and holds no monitor."""
+    def switch(self, verb: str, subjects: Sequence[Monitor]) -> None:
+        """The caller is about to make a call, and holds no monitor."""
 
     def call_at(self, deadline: float, callback: Callable[[], object]) -> Alarm:
         """Call `callback` at `deadline`, on no task's behalf. Monitors may be held."""
@@ -63,11 +62,8 @@ class Runtime:
     def expect(self, deadline: float) -> None:
         """Something that has no alarm will look different from `deadline` on."""
 
-    def thread_waiter(self, strand: Strand, operation: Operation) -> ThreadWaiter:
-        return ThreadWaiter(strand, operation)
-
     def start_thread(self, body: Callable[[], object], name: str) -> None:
-        threading.Thread(target=body, name=name, daemon=True).start()
+        Daemon(body, name).start()
 
     def join_thread(self, thread: threading.Thread) -> None:
         """Wait out the last instructions of a thread whose task is done."""

@@ -6,6 +6,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from chankit._core.threads import Daemon
+
 
 class Alarm:
     """A callback that is due at `deadline`. It must be quick, and must not raise."""
@@ -38,10 +40,10 @@ class TimerHeap:
         self._served = threading.Lock()
 
     def add(self, alarm: Alarm) -> None:
-        self._new.put(alarm)
         if not self._started:
-            threading.Thread(target=self._serve, name="chankit-timers", daemon=True).start()
+            Daemon(self._serve, "chankit-timers").start()
             self._started = True  # only now, so that a start that is interrupted is made again
+        self._new.put(alarm)
 
     def _serve(self) -> None:
         if not self._served.acquire(blocking=False):

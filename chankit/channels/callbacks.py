@@ -1,13 +1,14 @@
 """Entries of a channel's wait queues that call back, for people who build their own waiting."""
 
-import enum
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
 
-from chankit._core.selectable import BLOCKED, Shut
-from chankit._core.strand import current_strand, shielded
-from chankit._core.wait_queue import Departure, Entry
-from chankit.channels.state import ChannelState
+import enum
+import weakref
+from collections.abc import Callable
+from typing import Any, Final
+
+from chankit._core.caller import current_strand, shielded
+from chankit._core.compiled import ChannelState, Entry, Shut
 
 
 class ChannelAction(enum.Enum):
@@ -21,68 +22,98 @@ class ChannelAction(enum.Enum):
 Callback = Callable[[ChannelAction, Any], object]
 
 
-class CallbackEntry(Entry):
+_UNHASHABLE: Final = object()
+
+
+class _CallbackEntry(Entry):
     """It calls back once, under the channel's lock."""
 
-    __slots__ = ("_callback", "_called", "owner")
+    __slots__ = ("_answer", "_callback", "_called", "_owners", "key", "owner", "side")
 
-    def __init__(self, owner: object, callback: Callback, item: Any = None) -> None:
-        if not callable(callback):
-            raise TypeError(f"callback must be callable, not {callback!r}")
-        self.item = item
-        self.owner = owner
+    def __init__(
+        self, owners: _Owners, side: ChannelAction, owner: object, callback: Callback, item: Any
+    ) -> None:
+        self.item, self.side, self.owner, self.key = item, side, owner, _key_of(owner)
+        self._owners = weakref.ref(owners)  # or only the collector could free a channel's items
         self._callback = callback
         self._called = False
+        self._answer: object = False
 
     def is_live(self) -> bool:
         return not self._called
 
-    def give(self, result: Any, ticket: int = 0) -> bool:
-        if type(result) is Shut:
-            return self._call(ChannelAction.CLOSE, self.item)
-        return self._call(ChannelAction.RECEIVE, result)
-
-    def take(self) -> bool:
-        return self._call(ChannelAction.SEND, self.item)
-
-    def _call(self, action: ChannelAction, item: Any) -> bool:
+    def give(self, result: Any, ticket: int) -> bool:
         if self._called:
             return False
-        self._called = True
+        if type(result) is Shut:
+            return self._call(ChannelAction.CLOSE)
+        self.item = result  # so that it outlives the step
+        return self._call(ChannelAction.RECEIVE)
+
+    def take(self) -> bool:
+        # If Ctrl-C came after the owner was told that its item went, the next taker gets it.
+        return bool(self._answer) if self._called else self._call(ChannelAction.SEND)
+
+    def _call(self, action: ChannelAction) -> bool:
+        if (owners := self._owners()) is not None:
+            owners.remove(self)
         try:
             with shielded():  # our caller's cancellation is none of the owner's business
-                return bool(self._callback(action, item))
+                self._called = True
+                self._answer = self._callback(action, self.item)
+                return bool(self._answer)
         except Exception as error:  # not the fault of whoever's call brought us here
+            self._answer = False
             current_strand().runtime.report(f"the channel callback of {self.owner!r}", error)
             return False
 
 
-def enqueue_send(state: ChannelState, entry: CallbackEntry) -> None:
-    """A step. If the send could happen now, call back at once."""
-    if not state.can_send():
-        state.senders[entry] = None  # on a closed channel, settling tells it so
-    elif entry.take() and state.send(entry.item) is BLOCKED:
-        # The receiver that we saw has timed out since, or declined. The sender has been told
-        # that the item went, so the channel keeps it, like one that was put back.
-        state.put_back(entry.item, next(state.tickets))
+class _Owners:
+    """A channel's entries by owner, so that withdrawing one owner does not look at the others."""
+
+    def __init__(self) -> None:
+        self._entries: dict[object, dict[_CallbackEntry, None]] = {}
+
+    def add(self, entry: _CallbackEntry) -> None:
+        self._entries.setdefault(entry.key, {})[entry] = None
+
+    def remove(self, entry: _CallbackEntry) -> None:
+        if (entries := self._entries.get(entry.key)) is not None:
+            entries.pop(entry, None)
+            if not entries:
+                del self._entries[entry.key]
+
+    def entries_of(self, owner: object) -> list[_CallbackEntry]:
+        # An owner with no hash may equal any other.
+        key = _key_of(owner)
+        keys = list(self._entries) if key is _UNHASHABLE else [key, _UNHASHABLE]
+        found = [entry for key in keys for entry in self._entries.get(key, ())]
+        return [entry for entry in found if entry.owner is owner or entry.owner == owner]
 
 
-def enqueue_recv(state: ChannelState, entry: CallbackEntry) -> None:
-    """A step. If there is an item, offer it at once. Declined, it stays first in line."""
-    if not state.size() and (sender := state.senders.take_from_oldest(state.departed)):
-        # Were the receiver asked first, the sender could time out with its item delivered.
-        state.put_back(sender.item, next(state.tickets))
-    if not state.size():
-        state.receivers[entry] = None
-    elif entry.give(state.returned[0][1] if state.returned else state.buffer[0]):
-        state.departed.append(Departure(state.recv()))
+def _key_of(owner: object) -> object:
+    try:
+        return hash(owner)
+    except TypeError:
+        return _UNHASHABLE
+
+
+def enqueue(
+    state: ChannelState, side: ChannelAction, owner: object, callback: Callback, item: Any
+) -> None:
+    """A step. If the operation could happen now, call back at once."""
+    if not callable(callback):
+        raise TypeError(f"callback must be callable, not {callback!r}")
+    if state.owners is None:
+        state.owners = _Owners()
+    state.owners.add(entry := _CallbackEntry(state.owners, side, owner, callback, item))
+    state.enqueue_send(entry) if side is ChannelAction.SEND else state.enqueue_recv(entry)
 
 
 def withdraw(state: ChannelState, owner: object, side: ChannelAction | None) -> None:
     """A step."""
-    queues = {ChannelAction.SEND: state.senders, ChannelAction.RECEIVE: state.receivers}
-    for queue in queues.values() if side is None else [queues[side]]:
-        for entry in list(queue):
-            if isinstance(entry, CallbackEntry) and (entry.owner is owner or entry.owner == owner):
-                state.departed.append(entry)
-                del queue[entry]
+    for entry in state.owners.entries_of(owner) if state.owners else ():
+        if side in (None, entry.side):
+            sends = entry.side is ChannelAction.SEND
+            state.dismiss(state.senders if sends else state.receivers, entry)
+            state.owners.remove(entry)

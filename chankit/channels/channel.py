@@ -7,13 +7,14 @@ import typing
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, overload
 
+from chankit._core.caller import visit
+from chankit._core.compiled import ChannelState
 from chankit._core.errors import checked_count
-from chankit._core.strand import visit
 from chankit.channels import callbacks
-from chankit.channels.callbacks import Callback, CallbackEntry, ChannelAction
+from chankit.channels.callbacks import Callback, ChannelAction
 from chankit.channels.elements import ANYTHING, ArraySpec, ElementType
 from chankit.channels.ends import Receiver, Sender
-from chankit.channels.state import ChannelState, Overflow
+from chankit.channels.state import Overflow
 
 T = TypeVar("T")
 
@@ -47,6 +48,9 @@ class _OneOfSeveral(Sender[T]):
         self._still_open = still_open  # guarded by the channel's monitor
 
     def _close(self, state: ChannelState, error: BaseException | None) -> None:
+        state.run(self._leave, state, error)
+
+    def _leave(self, state: ChannelState, error: BaseException | None) -> None:
         if self._number not in self._still_open:
             return
         if error is not None or len(self._still_open) == 1:
@@ -137,7 +141,7 @@ class Channel(Duplex[T]):
         state = self._state
         state.element.check(item, state)
         visit("enqueue_send", state)
-        state.run(callbacks.enqueue_send, state, CallbackEntry(owner, callback, item))
+        state.run(callbacks.enqueue, state, ChannelAction.SEND, owner, callback, item)
 
     def enqueue_recv(self, owner: object, callback: Callback) -> None:
         """Stand in the receivers' queue without waiting.
@@ -147,7 +151,7 @@ class Channel(Duplex[T]):
         """
         state = self._state
         visit("enqueue_recv", state)
-        state.run(callbacks.enqueue_recv, state, CallbackEntry(owner, callback))
+        state.run(callbacks.enqueue, state, ChannelAction.RECEIVE, owner, callback, None)
 
     def withdraw(self, owner: object, side: ChannelAction | None = None) -> None:
         """Remove `owner`'s entries from one queue, or both. None of them is called afterwards."""

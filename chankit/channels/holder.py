@@ -6,10 +6,11 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from chankit._core.strand import visit
+from chankit._core.caller import visit
+from chankit._core.compiled import ChannelState
 from chankit.channels.callbacks import Callback
 from chankit.channels.channel import Channel
-from chankit.channels.state import ChannelState
+from chankit.channels.elements import ANYTHING
 
 
 def _refuse() -> NoReturn:
@@ -45,7 +46,7 @@ class ChannelHolder(Channel[Any]):
     """
 
     def __init__(self) -> None:
-        self._state = _Vacancy(0)
+        self._state = _Vacancy(0, ANYTHING)
 
     def reset(self, capacity: float = 0, *, of: Any = object) -> None:
         """Install a new channel, and close the old one, which ends the calls parked on it."""

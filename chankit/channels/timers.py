@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
+from chankit._core.caller import current_strand, visit
+from chankit._core.compiled import ChannelState
 from chankit._core.errors import checked_seconds
-from chankit._core.strand import current_strand, visit
 from chankit._core.timer_heap import Alarm
-from chankit._core.wait_queue import Departure
 from chankit.channels.elements import ElementType
 from chankit.channels.ends import Receiver
-from chankit.channels.state import ChannelState
 
 _READINGS = ElementType(float)
 
@@ -23,7 +21,7 @@ class _TimerState(ChannelState):
     is collected like any other object.
     """
 
-    __slots__ = ("_alarm", "_deadline", "_last_stale_ticket", "_period", "_repeats", "_runtime")
+    __slots__ = ("_alarm", "_deadline", "_period", "_repeats", "_runtime")
 
     def __init__(self, repeats: bool) -> None:
         super().__init__(1, _READINGS)
@@ -31,15 +29,12 @@ class _TimerState(ChannelState):
         self._repeats = repeats
         self._period = self._deadline = math.inf
         self._alarm: Alarm | None = None
-        self._last_stale_ticket = 0
 
     def __str__(self) -> str:
         return super().__str__().replace("channel", "timer", 1)
 
     def restart(self, seconds: float) -> None:
-        self.buffer.clear()
-        self.returned.clear()
-        self._last_stale_ticket = next(self.tickets)
+        self.forget()
         self._period = seconds
         self._aim(self._runtime.now() + seconds)
 
@@ -49,19 +44,12 @@ class _TimerState(ChannelState):
             raise ValueError(f"seconds must be more than 0 for a ticker, not {seconds}")
         return checked
 
-    def enter(self, departed: list[Departure], blocking: bool = True) -> bool:
-        entered = super().enter(departed, blocking)
-        if entered and (now := self._runtime.now()) >= self._deadline:
+    def refresh(self) -> None:
+        if (now := self._runtime.now()) >= self._deadline:
             self._fire(now)
-        return entered
-
-    def put_back(self, item: Any, ticket: int) -> None:
-        if ticket > self._last_stale_ticket:
-            super().put_back(item, ticket)
 
     def settle(self) -> None:
         super().settle()
-        self.may_pop = False  # a shortcut would not look at the clock
         wanted = self._deadline if self.receivers else math.inf
         alarm = self._alarm
         if alarm is not None and (alarm.deadline != wanted or alarm.callback is None):

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
-from chankit._core.latch import Latch
-from chankit._core.selectable import Port, Selectable
-from chankit._core.strand import hint
+from chankit._core.compiled import Latch, Port, Selectable, is_alert
 from chankit.gpu.backends.interface import Marker
 
 if TYPE_CHECKING:
@@ -62,7 +60,7 @@ class Event(Selectable):
 
     def _needs_no_wait(self) -> bool:
         # A cancelled caller hears of it from the latch, however quick the work was.
-        return not hint().alert and self.done()
+        return not is_alert() and self.done()
 
     def _conclude(self, ended: bool) -> None:
         if not ended:
@@ -83,4 +81,4 @@ class Event(Selectable):
         return self._latches[0]
 
     def _port(self) -> Port:
-        return self._latch().port
+        return self._latch().port()

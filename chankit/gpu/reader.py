@@ -12,10 +12,10 @@ from contextlib import closing, suppress
 from typing import Any, NoReturn, Self, TypeAlias
 
 from chankit._core.errors import ChannelClosed, checked_count
+from chankit._core.outcomes import TimedOut
 from chankit.channels import Channel
 from chankit.gpu.device import Device, checked_place
 from chankit.select.algorithm import select
-from chankit.select.outcomes import TimedOut
 from chankit.tasks import shielded
 from chankit.tasks.cancellation import is_cancellation
 from chankit.tasks.task import prepare

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from chankit._core.caller import current_strand
+from chankit._core.compiled import Latch
 from chankit._core.errors import Cancelled, checked_count
-from chankit._core.latch import Latch
-from chankit._core.strand import current_strand
 from chankit.gpu import Device, Stream, get_device
 from chankit.graph.frame import Frame
 from chankit.graph.graph import Graph, Role, Variable

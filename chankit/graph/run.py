@@ -11,11 +11,11 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+from chankit._core.caller import current_strand
+from chankit._core.compiled import Latch
 from chankit._core.errors import Cancelled
 from chankit._core.frames import short
-from chankit._core.latch import Latch
 from chankit._core.scope import CancelScope
-from chankit._core.strand import current_strand
 from chankit.channels import Channel
 from chankit.graph.dependencies import Step, StepKind
 from chankit.graph.frame import DeviceFailed, Frame

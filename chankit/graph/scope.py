@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from chankit._core.latch import Latch
+from chankit._core.compiled import Latch
 from chankit.gpu import Device, DeviceArray
 from chankit.graph.places import host_copy, to_device, to_target
 

@@ -7,9 +7,9 @@ import contextvars
 import math
 from typing import TYPE_CHECKING
 
+from chankit._core.caller import current_strand
 from chankit._core.errors import Cancelled
 from chankit._core.scope import CancelScope
-from chankit._core.strand import current_strand
 from chankit.channels import Channel
 from chankit.tasks import Task, go
 
@@ -22,7 +22,7 @@ Job = tuple["Run", "Step"]
 
 def take_if_ready(ready: Channel[Job]) -> Job | None:
     # The look is only a hint, but far cheaper than a receive that times out.
-    if not ready._state.buffer:
+    if not ready._state.buffered:
         return None
     try:
         return ready.recv(timeout=0)

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from numpy.typing import DTypeLike, NDArray
 
+from chankit._core.compiled import BLOCKED
 from chankit._core.errors import ChannelClosed, checked_count, checked_timeout
-from chankit._core.selectable import BLOCKED
 from chankit.channels.channel import Duplex
 from chankit.channels.elements import ArraySpec
 from chankit.channels.ends import Receiver, Sender
@@ -105,7 +105,7 @@ class _OneOfSeveral(NativeSender[T]):
         return self._end
 
     def _close(self, state: Any, error: BaseException | None) -> None:
-        state.close(error, self._end)
+        state.run(state.close, error, self._end)
 
 
 class NativeChannel(NativeSender[T], NativeReceiver[T], Duplex[T]):

@@ -7,10 +7,11 @@ import ctypes
 from chankit.native.compiler import Atomic, Gap, struct
 
 # A waiter's verdict is one of these, or the address of the entry that a peer completed.
-PENDING, TIMED_OUT, INTERRUPTED, CLAIMED_IN_PYTHON = 0, -1, -2, -3
+# For a Python waiter it can also be the core's `CLAIMED`.
+PENDING, TIMED_OUT, INTERRUPTED = 0, -1, -2
 
 # Why else a compiled call can fail.
-MET_CLOSE = -4
+MET_CLOSE = -3
 
 # In place of a count of items sent.
 NOT_A_BATCH = -1
@@ -100,6 +101,7 @@ class Entry(ctypes.Structure):
     waiter: Waiter  # Set exactly while the entry is in a queue.
     previous: Entry
     next: Entry
+    ring_to_lock: int  # Over a call's entries, these are its rings in the order of locking.
 
 
 @struct

@@ -7,10 +7,9 @@ the GIL, a signal handler nor a finalizer can hold up compiled code that shares 
 from __future__ import annotations
 
 from chankit.native import system
-from chankit.native.atomics import fence, load, store, swap, swap_if
+from chankit.native.atomics import fence, load, store, swap
 from chankit.native.compiler import NULL, exported, linked, routine, view
 from chankit.native.layout import (
-    CLAIMED_IN_PYTHON,
     CLOSED,
     INTERRUPTED,
     MET_CLOSE,
@@ -165,13 +164,6 @@ def begin(me: Thread, entries: Entry, count: int, waiter: Waiter, mix: bool) -> 
         store(waiter.verdict, verdict)
         store(waiter.done, 1)
     return verdict
-
-
-@exported
-def claim(waiter: Waiter) -> None:
-    """Claim the waiter for Python, unless it is claimed."""
-    if swap_if(waiter.verdict, PENDING, CLAIMED_IN_PYTHON):
-        store(waiter.done, 1)
 
 
 @exported

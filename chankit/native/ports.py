@@ -7,43 +7,29 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from chankit._core.selectable import BLOCKED, Port
-from chankit._core.wait_queue import Entry
-from chankit._core.waiter import Verdict, Waiter
+from chankit._core.compiled import BLOCKED, Port, Waiter
 from chankit.native import layout, operations
 from chankit.native.compiler import NULL
-from chankit.native.sharing import Attempt, SharedCell
+from chankit.native.sharing import Attempt, SharedClaim, Verdict, leave_native_queues
 from chankit.native.threads import this_thread
 
 if TYPE_CHECKING:
     from chankit.native.state import NativeState
 
 
-class Parked(Entry):
-    """Keeps a waiter alive while the native queues may point at it."""
-
-    __slots__ = ("waiter",)
-
-    def __init__(self, waiter: Waiter) -> None:
-        self.waiter = waiter
-
-    def leave_native_queues(self) -> None:
-        """The waiter must be decided. Safe to repeat, from any thread."""
-        if isinstance(cell := self.waiter._cell, SharedCell):
-            cell.withdraw()
-
-
 class NativePort(Port):
-    """One direction of a compiled channel."""
+    """One direction of a compiled channel.
+
+    Its place in `parked` keeps the waiter alive while the native queues may point at it.
+    """
 
     __slots__ = ("side",)
 
     monitor: NativeState
-    volatile = True
 
-    def __init__(self, state: NativeState) -> None:
-        self.monitor = state
-        self.queue, self.side = state.parked[self.sends], state.sides[self.sends]
+    def __init__(self, state: NativeState, sends: bool) -> None:
+        super().__init__(state, state.parked[sends])
+        self.side, self.sends, self.volatile = state.sides[sends], sends, True
 
     def storage(self) -> NDArray[Any]:
         """A row of one item, to send or to fill."""
@@ -63,9 +49,9 @@ class NativePort(Port):
         moved = self.monitor.move(self.sends, items)
         return self.result(items, moved == layout.MET_CLOSE) if moved else BLOCKED
 
-    def enqueue(self, waiter: Waiter, key: int) -> Entry:
+    def join(self, waiter: Waiter) -> None:
         self.monitor.retire_dead(self.sends)  # Compiled peers never do.
-        return Parked(waiter)
+        super().join(waiter)
 
     def confirm(
         self, cases: Sequence[tuple[int, Any]], waiter: Waiter | None, shuffle: bool
@@ -74,32 +60,38 @@ class NativePort(Port):
         if waiter is None:
             done = operations.begin(me, attempt.address, attempt.count, NULL, shuffle)
             return attempt.verdict(done) if done else None
-        waiter.share(cell := SharedCell(waiter, attempt))
-        if operations.begin(me, attempt.address, attempt.count, cell.address, shuffle):
-            cell.unlist()
+        claim = SharedClaim(waiter, attempt)
+        if operations.begin(me, attempt.address, attempt.count, claim.address, shuffle):
+            claim.unlist()
             waiter.wake()
         return None
 
-    def withdraw(self, entry: Any) -> None:
-        entry.leave_native_queues()
-        super().withdraw(entry)
+    def withdraw(self, waiter: Waiter) -> None:
+        leave_native_queues(waiter)
+        super().withdraw(waiter)
 
 
 class NativeSendPort(NativePort):
-    __slots__ = ("_items",)
+    __slots__ = ()
 
-    sends = True
+    item: NDArray[Any]
 
     def __init__(self, state: NativeState, items: NDArray[Any]) -> None:
-        super().__init__(state)
-        self._items = items
+        super().__init__(state, True)
+        self.item = items
+
+    def again(self) -> NativeSendPort:
+        return NativeSendPort(self.monitor, self.item)
 
     def storage(self) -> NDArray[Any]:
-        return self._items
+        return self.item
 
 
 class NativeReceivePort(NativePort):
     __slots__ = ()
+
+    def __init__(self, state: NativeState) -> None:
+        super().__init__(state, False)
 
     def storage(self) -> NDArray[Any]:
         return self.monitor.element.empty(1)

@@ -8,17 +8,21 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from chankit._core.strand import current_strand
-from chankit._core.waiter import ABANDONED, ThreadWaiter, Verdict, Waiter
+from chankit._core.caller import current_strand
+from chankit._core.compiled import ABANDONED, CLAIMED, Waiter
 from chankit.native import layout, operations
 from chankit.native.compiler import address_of
-from chankit.native.parking import NEVER
 from chankit.native.threads import this_thread
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
     from chankit.native.ports import NativePort
+
+# The key of the port that acted, its result, and the ticket of an item.
+Verdict = tuple[int, Any, int]
+
+_SHARED_WORDS: Any = layout.Waiter.verdict, layout.Waiter.done
 
 
 class Attempt:
@@ -43,51 +47,43 @@ class Attempt:
         return entry.key, result, entry.ticket
 
 
-class SharedCell:
-    """A waiter's claim, as a native word, and its thread's gate. See `Waiter.share`.
+class SharedClaim:
+    """A waiter's claim, as native words, and the sleep of its thread. See `Waiter.share`."""
 
-    A claimant in Python first leaves its verdict here and then races for the word, so that
-    wherever Ctrl-C strikes, a claimed waiter has a verdict.
-    """
-
-    __slots__ = ("_attempt", "_listed_in", "_shared", "_thread", "_verdicts", "_wake", "address")
+    __slots__ = ("_attempt", "_listed_in", "_shared", "_thread", "_wake", "address")
 
     def __init__(self, waiter: Waiter, attempt: Attempt) -> None:
         self._attempt = attempt
         self._shared = shared = layout.Waiter()
-        self.address = address_of(shared)
-        self._verdicts: dict[int, Verdict] = {}
+        self.address: Any = address_of(shared)
         self._listed_in: dict[Any, Waiter] = {}
         self._wake: object = None
         self._thread = this_thread().address
-        if type(waiter) is ThreadWaiter:
+        strand, awaited = current_strand(), waiter.sleeper is not None
+        dozes = not (awaited or strand.simulated)
+        word, done = (self.address + each.offset for each in _SHARED_WORDS)
+        waiter.share(self, word, done, self if dozes else waiter.sleeper)
+        if dozes:
             shared.thread = self._thread
-        elif not isinstance(waiter, ThreadWaiter) and (bell := _running_loops_bell()):
+        elif awaited and (bell := _bell_of(strand)):
             shared.bell, self._listed_in = bell.address, bell.waiters
             bell.waiters[self.address] = waiter
         else:
             self._wake = waiter.wake
             shared.callback = id(self._wake)
 
-    def __bool__(self) -> bool:
-        return self._shared.verdict != layout.PENDING
+    def verdict(self) -> Verdict:
+        """What compiled code did, having claimed the waiter."""
+        return self._attempt.verdict(self.settle())
 
-    def get(self, _: None) -> Verdict | None:
-        word = self._settle(withdrawing=0)
-        if word > 0 and word not in self._verdicts:
-            self._verdicts.setdefault(word, self._attempt.verdict(word))
-        return self._verdicts.get(word)
-
-    def setdefault(self, _: None, verdict: Verdict) -> Verdict | None:
-        try:
-            self._verdicts.setdefault(layout.CLAIMED_IN_PYTHON, verdict)
-        finally:  # Else a later claimant would make this verdict stand, and not know to wake.
-            operations.claim(self.address)
-        return self.get(None)
+    def settle(self, withdrawing: int = 0) -> int:
+        """Wait until the claimant, if there is one, has finished. Return the claim word."""
+        me = this_thread().address
+        return operations.settle(me, self.address, self._attempt.address, withdrawing)
 
     def withdraw(self) -> None:
         """Leave every native queue. Afterwards only a doorbell can still refer to the waiter."""
-        if self._settle(withdrawing=self._attempt.count) == layout.CLAIMED_IN_PYTHON:
+        if self.settle(withdrawing=self._attempt.count) == CLAIMED:
             self.unlist()
         self._attempt.count, self._wake = 0, None
 
@@ -95,25 +91,25 @@ class SharedCell:
         """Tell the doorbell, if there is one, that it will not ring for this waiter."""
         self._listed_in.pop(self.address, None)
 
-    def acquire(self, _: bool, seconds: float) -> bool:
-        duration = int(seconds * 1e9) if 0 <= seconds < 1e9 else NEVER
-        return operations.doze(self._thread, self.address, duration)
+    def sleep(self, nanoseconds: int) -> bool:
+        return operations.doze(self._thread, self.address, nanoseconds)
 
-    def release(self) -> None:
+    def wake(self) -> None:
         operations.rouse(self._thread, False)
 
-    def _settle(self, withdrawing: int) -> int:
-        me = this_thread().address
-        return operations.settle(me, self.address, self._attempt.address, withdrawing)
+
+def leave_native_queues(waiter: Waiter) -> None:
+    """The waiter must be decided. Safe to repeat, from any thread."""
+    if waiter.shared is not None:
+        waiter.shared.withdraw()
 
 
 _doorbells: weakref.WeakValueDictionary[int, Doorbell] = weakref.WeakValueDictionary()
 _without_readers: set[type] = set()  # Kinds of loop, such as Windows' default one.
 
 
-def _running_loops_bell() -> Doorbell | None:
-    strand: Any = current_strand()
-    if strand.runtime.simulated or type(strand.loop) in _without_readers:
+def _bell_of(strand: Any) -> Doorbell | None:
+    if strand.simulated or type(strand.loop) in _without_readers:
         return None
     if (bell := _doorbells.get(id(strand.loop))) is None:
         try:
@@ -144,8 +140,8 @@ class Doorbell:
         except BaseException:  # From a signal handler. Nobody would ring for these again.
             operations.take_woken(self.address)
             for waiter in list(self.waiters.values()):
-                if waiter.verdict() is not None:
-                    waiter.wake()
+                waiter.shared.settle()
+                waiter.wake()
             raise
 
     def _wake_the_stack(self) -> None:
@@ -157,14 +153,15 @@ class Doorbell:
             woken.append(address)
             address = layout.Waiter.from_address(address).next  # type: ignore[assignment]
         for address in reversed(woken):
-            self.waiters[address].verdict()  # Waits until the waker has finished with the socket.
+            self.waiters[address].shared.settle()  # The waker may still be using the socket.
             self.waiters[address].wake()
             del self.waiters[address]
 
     def __del__(self) -> None:
-        # Nobody is left to take a delivery. A claim that loses waits until the winner has rung.
+        # Nobody is left to take a delivery. If one has come, wait until its sender has rung.
         for waiter in list(self.waiters.values()):
-            waiter.claim(ABANDONED)
+            waiter.end(ABANDONED)
+            waiter.shared.settle()
         self.waiters.clear()  # Else each would keep all the others alive.
         self._inlet.close()
         self._outlet.close()

@@ -9,15 +9,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from chankit._core.selectable import BLOCKED, Port, Shut
-from chankit._core.strand import hint
-from chankit._core.wait_queue import WaitQueue
-from chankit._core.waiter import ABANDONED
-from chankit.channels.state import ChannelState, ChannelStats
+from chankit._core.compiled import ABANDONED, BLOCKED, ChannelState, Port, Shut, WaitQueue, is_alert
 from chankit.native import layout, meeting, operations
 from chankit.native.compiler import NULL, Atomic, address_of, allocate, allocate_bytes
 from chankit.native.items import ItemType
 from chankit.native.ports import NativeReceivePort, NativeSendPort
+from chankit.native.sharing import leave_native_queues
 from chankit.native.threads import states, this_thread
 
 _CLEAN = Shut(None)
@@ -31,7 +28,7 @@ class NativeState(ChannelState):
     """Owns the native memory. Each step is one call of the core, which is atomic by itself.
 
     Compiled code ignores the monitor, so the ports are volatile. The base class's buffer and
-    queues stay empty and admit nothing, which turns its shortcuts off.
+    queues stay empty.
     """
 
     __slots__ = ("_error", "_memory", "_returned", "ends", "parked", "ring", "sides")
@@ -41,7 +38,6 @@ class NativeState(ChannelState):
     def __init__(self, capacity: int, element: ItemType, name: str | None) -> None:
         self.ends: list[layout.End] = []
         super().__init__(capacity, element, name)
-        self.push_below = 0
         slots = allocate_bytes(capacity * element.size)
         ring, senders, receivers = (
             allocate(layout.Ring),
@@ -88,7 +84,7 @@ class NativeState(ChannelState):
     def new_crew(self, count: int) -> tuple[layout.Crew, NativeState]:
         """Not a step. Return the address of a crew of `count` senders, and its stand-in."""
         stand_in = NativeState(0, self.element, self.name)
-        stand_in.capacity, stand_in._made_at = self.capacity, self._made_at
+        stand_in.capacity, stand_in.made_at = self.capacity, self.made_at
         stand_in.close(None)
         crew = layout.Crew(still_open=count, stand_in=stand_in.ring)
         self._memory += crew, stand_in
@@ -114,10 +110,10 @@ class NativeState(ChannelState):
     def size(self) -> int:
         return self._census(0)[0]
 
-    def stats(self) -> ChannelStats:
+    def stats(self) -> tuple[int, int, int, int]:
         for sends in False, True:
             self.retire_dead(sends, everywhere=True)
-        return ChannelStats(*self._census(sys.maxsize)[:3], dropped=0)
+        return (*self._census(sys.maxsize)[:3], 0)
 
     def can_send(self) -> bool:
         return self.readiness(sends=True) == (True, False)
@@ -140,7 +136,7 @@ class NativeState(ChannelState):
 
     def move_number(self, sends: bool, number: Any) -> bool:
         """Not a step, but a shortcut: send or fill a ctypes number, if that needs no waiting."""
-        if self.parked[not sends] or hint().alert:
+        if self.parked[not sends] or is_alert():
             return False
         entry = layout.Entry(self.sides[sends], ctypes.addressof(number), 1)
         operations.begin(this_thread().address, address_of(entry), 1, NULL, False)
@@ -163,17 +159,13 @@ class NativeState(ChannelState):
     def send_some(self, items: Any, start: int) -> int:
         return start + max(0, self.move(True, items[start:]))
 
-    def recv_some(self, limit: int) -> list[Any]:
-        taken: list[Any] = []
-        while len(taken) < limit:
-            items = self.element.empty(
-                min(limit - len(taken), 1 + _BYTES_AT_ONCE // self.element.size)
-            )
-            count = max(0, self.move(False, items))
-            taken += self.element.unpack(items[:count].copy())
-            if count < len(items):
+    def recv_some(self, items: list[Any], limit: int) -> None:
+        while len(items) < limit:
+            most = min(limit - len(items), 1 + _BYTES_AT_ONCE // self.element.size)
+            count = max(0, self.move(False, rows := self.element.empty(most)))
+            items += self.element.unpack(rows[:count].copy())
+            if count < most:
                 break
-        return taken
 
     def put_back(self, item: Any, ticket: int) -> None:
         items = self.element.pack([item], self)
@@ -203,16 +195,12 @@ class NativeState(ChannelState):
             if entry.waiter.is_live():
                 if not everywhere:
                     break
-            elif entry.waiter.mortal:
+            elif entry.waiter.orphan_signs:
                 dead.append(entry)
         for entry in dead:
-            self.departed.append(entry)
-            entry.waiter.claim(ABANDONED)
-            entry.leave_native_queues()
-            del queue[entry]
-
-    def settle(self) -> None:
-        """The core has done it."""
+            entry.waiter.end(ABANDONED)
+            leave_native_queues(entry.waiter)
+            self.dismiss(queue, entry)
 
     def _census(self, limit: int) -> operations.Census:
         return operations.census(this_thread().address, self.ring, limit)

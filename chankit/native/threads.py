@@ -10,7 +10,8 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
-from chankit._core.strand import Strand, current_strand
+from chankit._core.caller import current_strand
+from chankit._core.strand import Strand
 from chankit.native import layout, operations
 from chankit.native.compiler import NULL, Atomic, address_of, allocate
 from chankit.native.system import THREAD_KEY, python_api, reviewer

@@ -6,7 +6,7 @@ import ctypes
 from typing import Any
 
 from chankit.native.atomics import load, store
-from chankit.native.compiler import NULL, inlined, local, routine
+from chankit.native.compiler import NULL, inlined, local, routine, view
 from chankit.native.layout import PENDING, TIMED_OUT, Entry, Ring, Thread, Waiter
 from chankit.native.meeting import PATIENCE, meet
 from chankit.native.parking import await_verdict, linger, spin_until_done, wake_claimed
@@ -25,7 +25,7 @@ from chankit.native.ring import (
 UNDECIDED = -100
 
 _ENTRY_SIZE: Any = ctypes.sizeof(Entry)
-_new_waiter = local(Waiter)
+_new_waiter, _as_ring = local(Waiter), view(Ring)
 
 
 @routine
@@ -47,14 +47,33 @@ def shuffle(me: Thread, entries: Entry, count: int) -> None:
 
 
 @routine
-def next_ring(entries: Entry, count: int, after: Ring) -> Ring:
-    """The cases' channel with the lowest address above `after`, if any: the order of locking."""
-    found: Any = NULL
+def sift_down(entries: Entry, index: int, count: int) -> None:
+    """Restore the heap of the first `count` rings, below `index`."""
+    while 2 * index + 1 < count:
+        child = 2 * index + 1
+        if child + 1 < count:
+            left, right = entry_at(entries, child), entry_at(entries, child + 1)
+            child += right.ring_to_lock > left.ring_to_lock
+        upper, lower = entry_at(entries, index), entry_at(entries, child)
+        if upper.ring_to_lock >= lower.ring_to_lock:
+            break
+        upper.ring_to_lock, lower.ring_to_lock = lower.ring_to_lock, upper.ring_to_lock
+        index = child
+
+
+@routine
+def order_rings(entries: Entry, count: int) -> None:
+    """Fill `ring_to_lock` with each channel once, by rising address, and NULL for a repeat."""
     for index in range(count):
-        ring: Any = entry_at(entries, index).side.ring
-        if ring > after and (ring < found or not found):
-            found = ring
-    return found  # type: ignore[no-any-return]
+        entry: Any = entry_at(entries, index)
+        entry.ring_to_lock = entry.side.ring
+    for index in range(count // 2 - 1, -1, -1):  # A heapsort, which needs no memory.
+        sift_down(entries, index, count)
+    for index in range(count - 1, 0, -1):
+        last = entry_at(entries, index)
+        greatest, entries.ring_to_lock = entries.ring_to_lock, last.ring_to_lock
+        sift_down(entries, 0, index)
+        last.ring_to_lock = NULL if greatest == entries.ring_to_lock else greatest
 
 
 @inlined
@@ -97,10 +116,10 @@ def poll(me: Thread, entries: Entry, count: int, deadline: int) -> int:
 @routine
 def attempt_or_enqueue(me: Thread, entries: Entry, count: int, waiter: Waiter) -> int:
     """At one instant, do the first ready entry and return it, or else queue all for `waiter`."""
-    ring = next_ring(entries, count, NULL)
-    while ring:
-        lock_both(me, ring)
-        ring = next_ring(entries, count, ring)
+    order_rings(entries, count)
+    for index in range(count):
+        if entry_at(entries, index).ring_to_lock:
+            lock_both(me, _as_ring(entry_at(entries, index).ring_to_lock))
     verdict: Any = PENDING
     for index in range(count):
         if attempt(me, entry_at(entries, index)):
@@ -109,10 +128,9 @@ def attempt_or_enqueue(me: Thread, entries: Entry, count: int, waiter: Waiter) -
     if waiter and verdict == PENDING:
         for index in range(count):
             enqueue(entry_at(entries, index), waiter)
-    ring = next_ring(entries, count, NULL)
-    while ring:
-        unlock_both(ring)
-        ring = next_ring(entries, count, ring)
+    for index in range(count):
+        if entry_at(entries, index).ring_to_lock:
+            unlock_both(_as_ring(entry_at(entries, index).ring_to_lock))
     wake_claimed(me)
     return verdict  # type: ignore[no-any-return]
 

@@ -100,10 +100,10 @@ async def _map_in_a_hurry(fn: Function, worker: Worker) -> NoReturn:
     For a cheap function, those two calls would cost more than all the rest.
     """
     inbox, outbox, switch = worker.inbox, worker.outbox, worker.switch
-    ready, held, capacity = inbox.held, outbox.held, outbox.capacity
+    ready, held, capacity = inbox.gauge, outbox.gauge, outbox.capacity
     pop, recv, send = inbox.quickest_recv(), inbox.channel.recv, outbox.channel.send
     while True:
-        if ready or (inbox.refill and inbox.refill()):
+        if ready.buffered or (inbox.refill and inbox.refill()):
             item = pop()
         else:
             switch(STARVED)
@@ -118,7 +118,7 @@ async def _map_in_a_hurry(fn: Function, worker: Worker) -> NoReturn:
             del item
             continue
         del item
-        if len(held) < capacity:
+        if held.buffered < capacity:
             send(result)
         else:
             switch(BLOCKED)

@@ -11,7 +11,7 @@ from concurrent.futures import Executor, Future
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from chankit._core.latch import latch_of
+from chankit._core.futures import latch_of
 from chankit.tasks.cancellation import shielded
 
 Function = Callable[[Any], Any]

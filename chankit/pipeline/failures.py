@@ -3,8 +3,8 @@
 from types import CoroutineType
 from typing import Any, NamedTuple, NoReturn
 
+from chankit._core.caller import current_strand
 from chankit._core.errors import Cancelled, ChannelClosed
-from chankit._core.strand import current_strand
 from chankit.tasks.cancellation import is_cancellation
 
 _MEANS_THE_END = (StopIteration, StopAsyncIteration, GeneratorExit, ChannelClosed)

@@ -18,7 +18,7 @@ async def give_each(
     end = StopAsyncIteration if awaits else StopIteration
     count, thrown = 0, None
     # Where `give` would be a plain send, skip it: it costs more than a cheap item does.
-    outbox, held = worker.outbox, worker.outbox.held
+    outbox, gauge = worker.outbox, worker.outbox.gauge
     room = outbox.capacity if worker.hurries and outbox.bare and not outbox.recorded else 0
     try:
         while True:
@@ -36,7 +36,7 @@ async def give_each(
             count += 1
             worker.created += count > weight
             try:
-                if len(held) < room:
+                if gauge.buffered < room:
                     outbox.channel.send(item)
                     outbox.items += 1
                 else:

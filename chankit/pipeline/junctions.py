@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from chankit._core.errors import ChannelClosed
+from chankit._core.outcomes import Closed, Received
 from chankit.channels.channel import Channel
 from chankit.pipeline.failures import ending
 from chankit.pipeline.link import Link
@@ -15,7 +16,6 @@ from chankit.pipeline.stages import Stage
 from chankit.pipeline.wiring import Station, Wiring
 from chankit.pipeline.worker import BUSY, STARVED, Worker
 from chankit.select.algorithm import select
-from chankit.select.outcomes import Closed, Received
 
 
 class Merge(Stage):

@@ -8,15 +8,22 @@ Stages use only a channel's public calls. Whatever they need of its inner state,
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sized
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
+from chankit._core.compiled import poll
 from chankit.channels.channel import Duplex
 
 # Room for the weights of items that cancelled receivers put back, on top of a full buffer.
 _PUT_BACK = 64
+
+
+class Gauge(Protocol):
+    @property
+    def buffered(self) -> int: ...
 
 
 class Link:
@@ -26,8 +33,8 @@ class Link:
     user's code reads it.
 
     Attributes:
-        held: its buffer, to look at without the lock. With one reader and one sender, that tells
-            whether a call will wait. A native channel's is always empty.
+        gauge: says how many items are `buffered`, without the lock. With one reader and one sender,
+            that tells whether a call will wait. A native channel's always says 0.
         stop: tells the sender that nobody will read any more.
         items: how many were sent, as counted by the sender.
         recorded: whether the sender must also call `record`, because weights would be lost.
@@ -37,7 +44,7 @@ class Link:
 
     def __init__(self, channel: Duplex[Any], stop: Callable[[], object], weighty: bool) -> None:
         self.channel, self._state, self.stop = channel, channel._state, stop
-        self.held: Sized = self._state.buffer
+        self.gauge: Gauge = self._state
         self.capacity = int(channel.capacity)
         self.bare = not weighty
         self.recorded = self._state.overflow != "block"
@@ -59,13 +66,14 @@ class Link:
 
     def stock(self, items: Iterator[Any]) -> int:
         """For `refill`: fill the empty buffer from `items`, and return how many that took."""
-        self._state.buffer.extend(itertools.islice(items, self.capacity))  # only we use the channel
-        self.items += (count := len(self.held))
-        return count
+        batch = list(itertools.islice(items, self.capacity))
+        self._state.run(self._state.send_some, batch, 0)
+        self.items += len(batch)
+        return len(batch)
 
     def quickest_recv(self) -> Callable[[], Any]:
-        """How its one reader receives an item that is `held`."""
-        return self._state.buffer.popleft if self.refill else self.channel.recv
+        """How its one reader receives an item that is buffered."""
+        return functools.partial(poll, self._state) if self.refill else self.channel.recv
 
     def record(self, weight: int) -> None:
         """Note a send that has happened, and whatever it pushed out."""
@@ -97,4 +105,6 @@ class Link:
     def discard(self, error: BaseException) -> None:
         """Close it, and let go of what it holds."""
         self.shut(error)
-        self._left_over = len(self._state.run(self._state.recv_some, self.capacity + _PUT_BACK))
+        left_over: list[Any] = []
+        self._state.run(self._state.recv_some, left_over, self.capacity + _PUT_BACK)
+        self._left_over = len(left_over)

@@ -1,7 +1,6 @@
 """The consumer's end of a run's last channel.
 
-It wraps a plain channel. A subclass of the state would slow every stage, because the interpreter
-specialises `send` and `recv` for one class at a time.
+It wraps a plain channel, since only those take the core's quickest path.
 """
 
 from __future__ import annotations
@@ -9,14 +8,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NoReturn, TypeVar
 
+from chankit._core.compiled import ChannelState, Port, ReceivePort, Shut, running_loop
 from chankit._core.errors import ChannelClosed
-from chankit._core.selectable import Port, Shut
-from chankit._core.wait_queue import Entry
-from chankit._core.waiter import Waiter, WaiterEntry
+from chankit._core.outcomes import Outcome
 from chankit.channels.channel import Channel
+from chankit.channels.elements import ANYTHING
 from chankit.channels.ends import Receiver
-from chankit.channels.state import ChannelState, ReceivePort
-from chankit.tasks.task import running_loop
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -93,25 +90,9 @@ class _NotingPort(ReceivePort):
         super().__init__(state)
         self._met = met
 
-    def attempt(self) -> Any:
-        _note(result := super().attempt(), self._met)
-        return result
-
-    def enqueue(self, waiter: Waiter, key: int) -> Entry:
-        entry = _NotingEntry(waiter, key)
-        entry.met = self._met
-        return entry
-
-
-class _NotingEntry(WaiterEntry):
-    __slots__ = ("met",)
-
-    met: list[BaseException]
-
-    def give(self, result: Any, ticket: int = 0) -> bool:
-        if accepted := super().give(result, ticket):
-            _note(result, self.met)
-        return accepted
+    def outcome(self, key: Any, case: Any, result: Any) -> Outcome:
+        _note(result, self._met)
+        return super().outcome(key, case, result)
 
 
 class _Unreadable(ChannelState):
@@ -120,7 +101,7 @@ class _Unreadable(ChannelState):
     __slots__ = ("_why",)
 
     def __init__(self, why: str) -> None:
-        super().__init__(0, name="run")
+        super().__init__(0, ANYTHING, "run")
         self._why = why
         self.close(None)
 

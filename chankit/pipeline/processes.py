@@ -23,7 +23,7 @@ from typing import Any, Self
 import cloudpickle  # type: ignore[import-untyped]
 import loky
 
-from chankit._core.latch import latch_of
+from chankit._core.futures import latch_of
 from chankit.pipeline import child
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Final, Self, TypeVar
 
-from chankit._core.latch import Latch
-from chankit._core.strand import visit
+from chankit._core.caller import visit
+from chankit._core.compiled import Latch, running_loop
 from chankit.channels.ends import Sender
 from chankit.pipeline.failures import Failure
 from chankit.pipeline.outlet import Outlet
@@ -18,7 +18,6 @@ from chankit.pipeline.stages import Stage
 from chankit.pipeline.statistics import RunStats, measure
 from chankit.pipeline.wiring import Wiring
 from chankit.tasks.cancellation import shielded
-from chankit.tasks.task import running_loop
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

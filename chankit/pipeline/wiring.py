@@ -12,15 +12,16 @@ from collections.abc import Callable, Coroutine, Sequence
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
+from chankit._core.caller import current_strand, visit
+from chankit._core.compiled import running_loop
 from chankit._core.errors import ChannelClosed
 from chankit._core.scope import CancelScope
-from chankit._core.strand import current_strand, visit
 from chankit.channels.channel import Channel
 from chankit.channels.state import Overflow
 from chankit.pipeline.failures import unless_stopping
 from chankit.pipeline.link import Link
 from chankit.pipeline.worker import BUSY, IDLE, Worker
-from chankit.tasks.task import Task, prepare, running_loop
+from chankit.tasks.task import Task, prepare
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

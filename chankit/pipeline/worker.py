@@ -85,7 +85,7 @@ class Worker:
     async def take(self, timeout: float | None = None) -> tuple[Any, int]:
         """The next item and its weight. At the end of the input, `ChannelClosed`."""
         inbox = self.inbox
-        if inbox.held and self.hurries:
+        if inbox.gauge.buffered and self.hurries:
             parcel = inbox.unpack(inbox.channel.recv())
         else:
             parcel = await self.wait_for_item(timeout)
@@ -94,7 +94,7 @@ class Worker:
 
     async def wait_for_item(self, timeout: float | None = None) -> tuple[Any, int]:
         inbox = self.inbox
-        if inbox.refill is not None and not inbox.held:
+        if inbox.refill is not None and not inbox.gauge.buffered:
             if self.awaits:  # nothing else may ever suspend it, if it drops every item
                 await asleep(0)
             inbox.refill()
@@ -106,7 +106,7 @@ class Worker:
         """Pass on a result: the `last` that the current item has, or one of several."""
         outbox = self.outbox
         message = item if outbox.bare else (item, weight)
-        if len(outbox.held) < outbox.capacity and self.hurries:
+        if outbox.gauge.buffered < outbox.capacity and self.hurries:
             outbox.channel.send(message)
         else:
             await self.send(outbox.channel, message)

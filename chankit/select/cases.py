@@ -1,50 +1,19 @@
-"""From the arguments of a select to ports, and from its verdict to an outcome."""
+"""What can be a case of a select."""
 
-from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from chankit._core.latch import Latch, latch_of
-from chankit._core.selectable import Port, Selectable, Shut
-from chankit._core.waiter import TIMED_OUT, Verdict
-from chankit.channels.ends import Sender, Sending
-from chankit.select.outcomes import Closed, Outcome, Received, Sent, TimedOut
+from chankit._core.compiled import Port, Selectable
+from chankit._core.futures import latch_of
+from chankit.channels.ends import Sender
 
 Case = Selectable | Future[Any] | None
 
 
-class Cases:
-    """The live cases of one select: `ports[i]` belongs to the case that `keyed[i]` names."""
-
-    __slots__ = ("keyed", "ports")
-
-    def __init__(self, positional: Sequence[Any], named: Mapping[Any, Any]) -> None:
-        if len(positional) == 1 and isinstance(positional[0], Mapping):
-            keyed = [*positional[0].items(), *named.items()]
-        else:
-            keyed = [*enumerate(positional), *named.items()]
-        self.keyed = keyed = [pair for pair in keyed if pair[1] is not None]
-        self.ports = [
-            case._port() if isinstance(case, Selectable) else _other_port(key, case)
-            for key, case in keyed
-        ]
-
-    def outcome(self, verdict: Verdict) -> Outcome:
-        if verdict is TIMED_OUT:
-            return TimedOut()
-        index, result, _ = verdict
-        key, case = self.keyed[index]
-        channel = case.channel if type(case) is Sending else case
-        if type(result) is Shut:
-            return Closed(key, result.error, channel)
-        if channel is not case:
-            return Sent(key, channel)
-        return Received(key, case if type(self.ports[index].monitor) is Latch else result, case)
-
-
-def _other_port(key: object, case: object) -> Port:
+def port_of(key: object, case: object) -> Port:
+    """The port of a case that is not `Selectable`, since its class is not ours."""
     if isinstance(case, Future):
-        return latch_of(case).port
+        return latch_of(case).port()
     advice = "give a channel, channel.sending(item), a concurrent future, a GPU event or None"
     if isinstance(case, Sender):
         advice = "a sending end needs its item, as in sender.sending(item)"

@@ -7,13 +7,14 @@ from collections.abc import Callable, Coroutine
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast, overload
 
+from chankit._core.caller import current_strand, visit
+from chankit._core.compiled import Operation, running_loop
 from chankit._core.errors import checked_timeout
-from chankit._core.operation import ShieldedOperation
-from chankit._core.strand import Strand, ThreadStrand, current_strand, visit
+from chankit._core.strand import Strand, ThreadStrand
 from chankit._core.timer_heap import Alarm
-from chankit.tasks.cancellation import failure_in
+from chankit.tasks.cancellation import TASKS_FAILED, failure_in
 from chankit.tasks.roster import Roster
-from chankit.tasks.task import Task, is_async, prepare, running_loop
+from chankit.tasks.task import Task, is_async, prepare
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -99,7 +100,7 @@ class Group:
         errors, interrupted = [] if error is None else [error], False
         while True:
             try:
-                self._end_block(errors).run(None)
+                self._end_block(errors).run()
                 self._see_off_threads()
                 break
             except BaseException as interruption:
@@ -123,7 +124,7 @@ class Group:
                 wait = self._end_block(errors)
                 # If not, the loop is gone, and we are in the garbage collector.
                 if running_loop() is cast("CoroutineStrand", self._host).loop:
-                    await wait.arun(None)
+                    await wait
                     self._see_off_threads()
                 break
             except BaseException as interruption:
@@ -169,14 +170,14 @@ class Group:
             self._timed_out = True
             self._roster.cancel()
 
-    def _end_block(self, errors: list[BaseException]) -> ShieldedOperation:
+    def _end_block(self, errors: list[BaseException]) -> Operation:
         """Return the wait for the tasks. Safe to repeat."""
         roster = self._roster
         self._host.leave(roster.block)
         if errors or self._cancel_on_exit:
             self.cancel()
         roster.dismiss_block()
-        return ShieldedOperation("wait", (roster.over.port,))
+        return Operation("wait", roster.over.port(), cancellable=False)
 
     def _see_off_threads(self) -> None:
         if self._roster.last_thread is not None:
@@ -215,7 +216,7 @@ class Group:
                     host.runtime.report(f"a group that {stops[-1]!r} ended", failure)
             return stops[-1]
         if failures:
-            group = BaseExceptionGroup("a group's tasks failed", failures)
+            group = BaseExceptionGroup(TASKS_FAILED, failures)
             group.__suppress_context__ = True
             return group
         if foreign is not None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from chankit._core.latch import Latch
-from chankit._core.scope import CancelScope
+from chankit._core.compiled import Latch
+from chankit._core.scope import CancelScope, cancel_together
 from chankit.tasks.task import Task
 
 
@@ -34,14 +34,8 @@ class Roster:
         self.over.run(self._remove, self.block, None)
 
     def cancel(self) -> None:
-        # Both flags come before any wake, so whoever sees one member stop is cancelled already.
-        if not self.block.ended:
-            self.block.cancelled = True
-        try:
-            self.tasks.cancel()
-        finally:
-            if self.block.cancelled:
-                self.block.cancel()
+        spares_block = self.block.ended and not self.block.cancelled
+        cancel_together([self.tasks] if spares_block else [self.tasks, self.block])
 
     def collect_failures(self) -> list[BaseException]:
         """Return the tasks' failures so far. Any later ones are printed."""
@@ -68,7 +62,8 @@ class Roster:
         if thread is not None:
             earlier, self.last_thread = self.last_thread, thread
         self._members.discard(member)
-        self.over.is_set = not self._members
+        if not self._members:
+            self.over.set()
         return earlier
 
     def _note(self, error: BaseException) -> bool:

@@ -4,27 +4,31 @@ from __future__ import annotations
 
 import contextvars
 import functools
-import inspect
 import operator
 import sys
 import threading
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
+from types import CodeType, CoroutineType
+from typing import TYPE_CHECKING, Any, Final, ParamSpec, Protocol, TypeVar, cast, overload
 
+from chankit._core.caller import current_strand, visit
+from chankit._core.compiled import Latch, Port, Selectable, running_loop
 from chankit._core.errors import Cancelled, checked_timeout
-from chankit._core.latch import Latch, latch_of
+from chankit._core.futures import latch_of
 from chankit._core.runtime import Runtime
 from chankit._core.scope import CancelScope
-from chankit._core.selectable import Port, Selectable
-from chankit._core.strand import current_strand, visit
 from chankit.tasks.cancellation import failure_in
 
 if TYPE_CHECKING:
     import asyncio
 
+    from chankit._core.strand import Strand
+
 T = TypeVar("T")
 P = ParamSpec("P")
+
+_CO_COROUTINE: Final = 0x80
 
 # A loop holds its tasks weakly, and a parked one may have no other reference.
 _running: dict[asyncio.Task[None], Task[Any]] = {}
@@ -126,7 +130,7 @@ class Task(Future[T], Selectable):
         return latch_of(self, f"task {self.name!r}", external=False)
 
     def _port(self) -> Port:
-        return self._latch().port
+        return self._latch().port()
 
     def _start(self, call: Callable[[], Any], loop: asyncio.AbstractEventLoop | None) -> None:
         """Run `call` on a thread, or await it on `loop`, in a copy of the caller's context."""
@@ -157,7 +161,7 @@ class Task(Future[T], Selectable):
         current_strand().enter(self._scope)
         try:
             result = calls.pop()()  # popped, so that its arguments are gone when it is done
-            if inspect.iscoroutine(result):
+            if isinstance(result, CoroutineType):
                 result.close()
                 raise TypeError(f"{self.name} returned a coroutine: give go() the async function")
         except BaseException as error:
@@ -188,7 +192,7 @@ class Task(Future[T], Selectable):
             self._end(result, None)
 
     def _end(self, result: Any, error: BaseException | None) -> None:
-        if (strand := self._scope.strand) is not None:
+        if (strand := cast("Strand | None", self._scope.strand)) is not None:
             strand.visit("return" if error is None else "raise")
             strand.leave(self._scope)
         self._scope.detach()
@@ -221,17 +225,19 @@ def _coroutine_ended(task: asyncio.Task[None]) -> None:
         task.exception()  # Ctrl-C, which has been printed: asyncio need not log it too
 
 
-def running_loop() -> asyncio.AbstractEventLoop | None:
-    """This thread's running event loop, if any. It does not import asyncio to find out."""
-    find = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)
-    return find() if find else None
-
-
 def is_async(fn: object) -> bool:
     """Whether calling `fn` gives a coroutine."""
     while isinstance(fn, functools.partial):
         fn = fn.func
-    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+    return _is_coroutine_function(fn) or _is_coroutine_function(type(fn).__call__)
+
+
+def _is_coroutine_function(fn: object) -> bool:
+    # `inspect` is slow to import. Until it is loaded, no function can have been marked by it.
+    if hasattr(inspect := sys.modules.get("inspect"), "signature"):
+        return bool(inspect.iscoroutinefunction(fn))  # type: ignore[union-attr]
+    code = getattr(fn, "__code__", None)
+    return isinstance(code, CodeType) and bool(code.co_flags & _CO_COROUTINE)
 
 
 def name_of(fn: object) -> str:
@@ -244,7 +250,7 @@ def prepare(fn: object, supervisor: Supervisor | None) -> Task[Any]:
     """Check `fn`, and return its task, not yet started."""
     if not callable(fn):
         advice = ""
-        if inspect.iscoroutine(fn):
+        if isinstance(fn, CoroutineType):
             fn.close()
             advice = ": write go(fn, x), not go(fn(x))"
         raise TypeError(f"fn must be callable, not a {type(fn).__name__}{advice}")

@@ -8,17 +8,18 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from chankit._core.strand import Strand, ThreadStrand
+from chankit._core.threads import Daemon
 from chankit.testing.choosers import Site
 
 if TYPE_CHECKING:
     from chankit.testing.loop import VirtualLoop
 
 
-class Actor(threading.Thread):
+class Actor(Daemon):
     """A real thread that runs only in its turn. An event loop and all its coroutines are one."""
 
     def __init__(self, live: Callable[[Actor], None], name: str, serial: int) -> None:
-        super().__init__(target=live, args=(self,), name=name, daemon=True)
+        super().__init__(live, name, self)
         self.serial = serial
         self.strand: ThreadStrand | None = None
         self.loop: VirtualLoop | None = None  # while it is running one

@@ -15,8 +15,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Final
 
-from chankit._core.latch import Latch
-from chankit._core.monitor import Monitor
+from chankit._core.compiled import Latch, Monitor
 from chankit.testing.actor import Actor
 
 if TYPE_CHECKING:
@@ -65,7 +64,7 @@ class Outside:
                 prospects.append(Prospect.POSSIBLE)
             for strand in actor.strands():
                 # A strand keeps its waiter until it runs again, so no wake is in between.
-                for port in strand.waiter.operation.ports if strand.waiter else ():
+                for port in strand.waiter.ports if strand.waiter else ():
                     if port.external:
                         prospects.append(_of(_future_behind(port.monitor)))
         if not prospects and self.plain_threads():

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
-from chankit._core.strand import current_strand
+from chankit._core.caller import current_strand
 from chankit.tasks.task import Task
 from chankit.testing.loop import VirtualLoop, wrap_future
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Final
 
 from chankit._core.frames import outwards
-from chankit._core.strand import current_strand
 from chankit.tasks.task import name_of
 from chankit.testing.actor import Actor, this_actor
 from chankit.testing.choosers import Chooser
@@ -97,7 +96,7 @@ class Run:
         recent = self.story.lines[len(self.story.lines) // 2 :]
         # A partial hang: others only mark time, while one has waited on a channel all along.
         if any(not line.task for line in recent) and any(
-            lines >= len(recent) and waiter.operation.verb in ("send", "recv", "select")
+            lines >= len(recent) and waiter.verb in ("send", "recv", "select")
             for waiter, lines in self.story.waits()
         ):
             self._give_up(Deadlock, f"some tasks waited while others ran to {limit}")
@@ -110,7 +109,6 @@ class Run:
         self._end(error)
 
     def _main(self, call: Callable[[], Any]) -> None:
-        current_strand()  # the copied context still tells of the caller's strand
         simulation = self._simulation
         try:
             result = call()

@@ -9,14 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Final
 
+from chankit._core.caller import adopt_thread, current_strand
+from chankit._core.compiled import Monitor, Port, Waiter
 from chankit._core.frames import callers_place
-from chankit._core.monitor import Monitor
-from chankit._core.operation import Operation
 from chankit._core.runtime import Runtime
-from chankit._core.selectable import Port
-from chankit._core.strand import Strand, adopt_thread
 from chankit._core.timer_heap import Alarm
-from chankit._core.waiter import ThreadWaiter, Waiter
 from chankit.testing.actor import Actor, this_actor
 from chankit.testing.choosers import CHECKS
 from chankit.testing.errors import Unwind
@@ -58,7 +55,7 @@ class Simulation(Runtime):
     def expect(self, deadline: float) -> None:
         self.scheduler.clock.expect(deadline)
 
-    def switch(self, strand: Strand, verb: str, subjects: Sequence[Monitor]) -> None:
+    def switch(self, verb: str, subjects: Sequence[Monitor]) -> None:
         actor = this_actor()
         if actor.gone and not actor.ended and verb not in _ENDINGS:
             raise Unwind("this thread was stuck, and its run is over")
@@ -70,6 +67,7 @@ class Simulation(Runtime):
         if verb == "select":
             self.outside.let_finish(subjects)
         actor.begin_call((verb, callers_place()))
+        strand = current_strand()
         line = self._story.announce(actor, strand, verb, subjects)
         self.scheduler.offer_turn(actor, POLL if verb in _POLLS else 1)
         if actor.struck and verb not in _ENDINGS:
@@ -101,8 +99,8 @@ class Simulation(Runtime):
     def chose(self, port: Port) -> None:
         self._story.chose(port)
 
-    def thread_waiter(self, strand: Strand, operation: Operation) -> ThreadWaiter:
-        return _SimulatedWaiter(strand, operation, self)
+    def sleep(self, waiter: Waiter, timeout: float) -> None:
+        self.block(waiter.is_claimed, self.now() + timeout)
 
     def start_thread(self, body: Callable[[], object], name: str) -> None:
         actor = Actor(functools.partial(self._live, [body]), name, len(self.threads) + 1)
@@ -146,18 +144,3 @@ class Simulation(Runtime):
         if actor.struck:
             actor.struck = False
             raise Unwind("the run is over")
-
-
-class _SimulatedWaiter(ThreadWaiter):
-    __slots__ = ("_simulation",)
-
-    def __init__(self, strand: Strand, operation: Operation, simulation: Simulation) -> None:
-        Waiter.__init__(self, strand, operation)  # it needs no gate of its own
-        self._simulation = simulation
-
-    def wake(self) -> None:
-        """The scheduler sees the verdict for itself."""
-
-    def sleep(self, timeout: float | None) -> None:
-        deadline = math.inf if timeout is None else self._simulation.now() + timeout
-        self._simulation.block(self.verdict, deadline)

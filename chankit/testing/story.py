@@ -7,11 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Final
 
+from chankit._core.compiled import TIMED_OUT, Monitor, Operation, Port, Shut
 from chankit._core.frames import Place, short
-from chankit._core.monitor import Monitor
-from chankit._core.selectable import Port, Shut
 from chankit._core.strand import Strand
-from chankit._core.waiter import TIMED_OUT, Waiter
 from chankit.testing.actor import Actor
 
 # A longer story keeps only its end, and the lines around its last preemptions and early timers.
@@ -40,7 +38,7 @@ class Story:
         self._namesakes: Counter[str] = Counter()
         self._next_calls: dict[Actor, Line] = {}
         self._latest: tuple[Strand, Line] | None = None
-        self._waits: dict[Strand, tuple[Waiter, Line, int]] = {}
+        self._waits: dict[Strand, tuple[Operation, Line, int]] = {}
 
     def announce(
         self, actor: Actor, strand: Strand, verb: str, subjects: Sequence[Monitor]
@@ -79,7 +77,7 @@ class Story:
         aside = ", while tasks could still run" if early else ""
         self._add(Line("", f"-- the clock reaches {now:g} s{aside}", None, early))
 
-    def waits(self) -> Iterator[tuple[Waiter, int]]:
+    def waits(self) -> Iterator[tuple[Operation, int]]:
         """Each wait that goes on, and how many lines have been added since it began."""
         self._notice_wait()
         for waiter, _, length in self._waits.values():
@@ -140,13 +138,12 @@ class Story:
         line.text += _ending(waiter)
 
 
-def _ending(waiter: Waiter) -> str:
-    verdict, operation = waiter.verdict(), waiter.operation
-    if verdict is None:
+def _ending(operation: Operation) -> str:
+    if (verdict := operation.verdict()) is None:
         return " to the end"
-    if verdict is TIMED_OUT:
+    key, result = verdict
+    if key == TIMED_OUT:
         return ", then times out" if operation.ports else ""
-    key, result, _ = verdict
     if key < 0:
         return ", then is cancelled"
     if type(result) is Shut:

@@ -9,10 +9,10 @@ from contextlib import suppress
 import pytest
 
 from chankit import Channel, ChannelClosed, Group, Receiver, Sender, after, go, select
-from chankit._core.waiter import ThreadWaiter
 from tests.channels.waits import (
     BLOCKING_RECEIVES,
     BLOCKING_SENDS,
+    as_the_wait_expires,
     each,
     each_receive,
     each_send,
@@ -101,17 +101,17 @@ def test_an_unbounded_channel_never_blocks():
 
 
 @each("receive", BLOCKING_RECEIVES)
-def test_an_item_sent_as_the_receive_expires_is_returned(receive, monkeypatch):
+def test_an_item_sent_as_the_receive_expires_is_returned(receive):
     channel = Channel()
-    monkeypatch.setattr(ThreadWaiter, "sleep", lambda *_: channel.send("late", timeout=0))
-    assert receive(channel, timeout=1) == "late"
+    with as_the_wait_expires(lambda: channel.send("late", timeout=0)):
+        assert receive(channel, timeout=1) == "late"
 
 
 @each("send", BLOCKING_SENDS)
-def test_an_item_taken_as_the_send_expires_counts_as_sent(send, monkeypatch):
+def test_an_item_taken_as_the_send_expires_counts_as_sent(send):
     channel, taken = Channel(), []
-    monkeypatch.setattr(ThreadWaiter, "sleep", lambda *_: taken.append(channel.recv(timeout=0)))
-    send(channel, "late", timeout=1)
+    with as_the_wait_expires(lambda: taken.append(channel.recv(timeout=0))):
+        send(channel, "late", timeout=1)
     assert taken == ["late"]
 
 

@@ -2,7 +2,7 @@ from unittest import mock
 
 import pytest
 
-from chankit import ChannelClosed, Received, select
+from chankit import Channel, ChannelClosed, Received, select
 from chankit.channels import ChannelHolder
 from tests.channels.waits import each_receive, each_send, park
 
@@ -60,14 +60,15 @@ def test_a_bad_reset_keeps_the_channel():
 def test_locked_holds_the_channel_that_a_reset_installed_meanwhile():
     holder = ChannelHolder()
     holder.reset(1)
-    old, enter = holder._state, type(holder._state).enter
+    old, locked = holder._state, Channel.locked
 
-    def reset_first(state, *args):
+    def reset_first(channel):
         patch.stop()
+        loan = locked(channel)
         holder.reset(2)
-        return enter(state, *args)
+        return loan
 
-    patch = mock.patch.object(type(old), "enter", reset_first)
+    patch = mock.patch.object(Channel, "locked", reset_first)
     patch.start()
     with holder.locked():
         holder.send_many("ab")

@@ -2,8 +2,6 @@
 
 import asyncio
 import itertools
-import random
-from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -11,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from chankit import Channel, ChannelClosed
-from chankit._core.runtime import REAL
+from chankit._core.compiled import seed_choices
 from tests.channels.calls import acall, call
 from tests.channels.model import Model, Wait
 from tests.support import auntil
@@ -36,8 +34,7 @@ class ChannelsAgainstModel(RuleBasedStateMachine):
         self.items = itertools.count()
         self.tasks = {}
         # Hypothesis replays its examples, so select must choose alike each time.
-        self.seeded = mock.patch.object(REAL, "_random", random.Random(0).random)
-        self.seeded.start()
+        seed_choices(0)
 
     @initialize(capacities=st.tuples(*[st.integers(0, 3)] * 3))
     def make_channels(self, capacities):
@@ -45,7 +42,6 @@ class ChannelsAgainstModel(RuleBasedStateMachine):
         self.channels = [self.make(index, capacity) for index, capacity in enumerate(capacities)]
 
     def teardown(self):
-        self.seeded.stop()
         for task in self.tasks.values():
             task.cancel()
             self.finish(task)

@@ -1,10 +1,13 @@
 """Every way to wait on a channel, so that one test can rule out a fault for all of them."""
 
 import asyncio
+from contextlib import contextmanager
 
 import pytest
 
 from chankit import Channel, ChannelClosed, Closed, TimedOut, aselect, go, select
+from chankit._core.caller import adopt_thread
+from chankit._core.runtime import Runtime
 from tests.support import until
 
 
@@ -73,6 +76,23 @@ def waiting(channel):
 def entries(channel):
     """Unlike `stats`, this counts entries that were left behind."""
     return len(channel._state.senders) + len(channel._state.receivers)
+
+
+@contextmanager
+def as_the_wait_expires(action):
+    """Have this thread's waits call `action` instead of sleeping, and then time out."""
+
+    class Hasty(Runtime):
+        simulated = True
+
+        def sleep(self, waiter, timeout):
+            action()
+
+    adopt_thread(Hasty())
+    try:
+        yield
+    finally:
+        adopt_thread()
 
 
 def park(call, channel, *args, **kwargs):

@@ -1,4 +1,7 @@
-"""Interrupt a call at every point where Python can run a signal handler, one point at a time."""
+"""Interrupt a call at every point where Python can run a signal handler, one point at a time.
+
+The compiled core has no such points of its own, so `test_signals.py` uses real signals too.
+"""
 
 import asyncio
 import gc
@@ -6,16 +9,25 @@ import itertools
 import signal
 import sys
 import threading
-import traceback
 from contextlib import contextmanager, suppress
 from unittest import mock
 
 import pytest
 
-from chankit import Cancelled, Channel, ChannelClosed, Group, go, select, sleep
-from chankit._core.monitor import TOKEN
+from chankit import (
+    Cancelled,
+    Channel,
+    ChannelClosed,
+    Group,
+    Receiver,
+    Sender,
+    dump,
+    go,
+    select,
+    sleep,
+)
+from chankit._core.caller import current_strand
 from chankit._core.runtime import Runtime
-from chankit._core.strand import current_strand
 from chankit.channels import ChannelHolder
 from tests.channels.waits import BLOCKING_RECEIVES, BLOCKING_SENDS, each, entries, park, waiting
 from tests.support import until
@@ -28,6 +40,8 @@ def interrupted_at(point, handler, modules="chankit."):
 
     def profile(frame, event, argument):
         inside = frame.f_globals["__name__"].startswith(modules)
+        if isinstance(getattr(argument, "__self__", None), Sender | Receiver):
+            inside, event = True, event.replace("exception", "return")  # a compiled call
         if getattr(argument, "__name__", None) == "__enter__" != frame.f_code.co_name:
             return  # Python 3.14 makes this call for a `with` statement, which is its to guard
         if inside and event in ("call", "c_return") and next(points) == point:
@@ -35,7 +49,7 @@ def interrupted_at(point, handler, modules="chankit."):
             handler()
 
     if not current_strand().is_cancelled() and current_strand().borrowed is None:
-        sleep(0)  # lower the alert that an earlier round raised, or the shortcuts would be skipped
+        sleep(0)  # lower the alert that an earlier round raised, or the quick path would be skipped
     gc.disable()  # a finalizer of some earlier test's garbage would take the interruption
     sys.setprofile(profile)
     try:
@@ -52,7 +66,11 @@ def ctrl_c():
 def at_every_point(scenario):
     """Run `scenario(point)` until it reports that the call ended before that point."""
     points = len(list(itertools.takewhile(scenario, itertools.count())))
-    assert points > 2
+    assert points > 0
+
+
+def receive_on_a_loop(channel):
+    return asyncio.run(channel.arecv())
 
 
 def drain(channel):
@@ -64,7 +82,7 @@ def drain(channel):
 
 
 @each("send", BLOCKING_SENDS)
-@pytest.mark.parametrize("peer", [Channel.recv, BLOCKING_RECEIVES["select"]])
+@pytest.mark.parametrize("peer", [Channel.recv, BLOCKING_RECEIVES["select"], receive_on_a_loop])
 def test_ctrl_c_in_a_send_never_strands_the_receiver(send, peer):
     def scenario(point):
         channel = Channel()
@@ -111,10 +129,11 @@ def test_ctrl_c_in_a_receive_never_loses_the_item_of_the_sender_that_it_admits(r
     at_every_point(scenario)
 
 
-def test_ctrl_c_in_a_close_wakes_everyone_or_no_one():
+@pytest.mark.parametrize("peer", [Channel.recv, receive_on_a_loop])
+def test_ctrl_c_in_a_close_wakes_everyone_or_no_one(peer):
     def scenario(point):
         channel = Channel()
-        receivers = [park(Channel.recv, channel) for _ in range(2)]
+        receivers = [park(peer, channel) for _ in range(2)]
         with suppress(KeyboardInterrupt), interrupted_at(point, ctrl_c) as struck:
             channel.close()
         if not channel.closed:
@@ -140,9 +159,7 @@ def test_ctrl_c_around_a_wait_leaves_no_entry(call):
 
 @pytest.mark.parametrize("outer", ["send", "recv", "select", "len"])
 @pytest.mark.parametrize("inner", ["send", "close"])
-def test_a_handler_that_uses_the_interrupted_channel_works_or_is_refused(outer, inner):
-    refusals = []
-
+def test_a_handler_can_use_the_channel_whose_call_it_interrupted(outer, inner):
     def scenario(point):
         channel, sent, received = Channel(2), ["first"], []
         channel.send("first")
@@ -153,8 +170,6 @@ def test_a_handler_that_uses_the_interrupted_channel_works_or_is_refused(outer, 
                 sent.extend(["inner"] * (inner == "send"))
             except TimeoutError:
                 pass
-            except RuntimeError as error:
-                refusals.append(error)
 
         with suppress(TimeoutError, ChannelClosed), interrupted_at(point, handler) as struck:
             if outer == "send":
@@ -169,29 +184,6 @@ def test_a_handler_that_uses_the_interrupted_channel_works_or_is_refused(outer, 
         return struck
 
     at_every_point(scenario)
-    assert refusals and all("already inside" in str(error) for error in refusals)
-
-
-def test_a_handler_inside_a_shortcut_is_refused_even_if_another_thread_awaits_its_turn():
-    class Buffer(list):
-        def append(self, item):  # called with the token held, as a handler could be
-            assert len(channel._state.token) == TOKEN
-            rival = go(len, channel)
-            until(lambda: rival._thread and "_make_way_for_shortcut" in functions_of(rival._thread))
-            with pytest.raises(RuntimeError, match="already inside"):
-                channel.close()
-            rivals.append(rival)
-            super().append(item)
-
-    channel, rivals = Channel(1), []
-    channel._state.buffer = Buffer()
-    go(lambda: (sleep(0), channel.send("item"))).result(timeout=10)
-    assert rivals[0].result(timeout=10) == 1
-
-
-def functions_of(thread):
-    frame = sys._current_frames()[thread.ident]
-    return {frame.f_code.co_name for frame, _ in traceback.walk_stack(frame)}
 
 
 def test_ctrl_c_in_the_close_of_the_last_sender_lets_it_be_repeated():
@@ -312,7 +304,7 @@ def test_ctrl_c_in_a_parked_receive_puts_a_handed_item_back(receive):
     previous = signal.signal(signal.SIGINT, hand_over_and_interrupt)
     try:
         with pytest.raises(KeyboardInterrupt):
-            presser = press_ctrl_c_when(lambda: sleeping_in("sleep"))
+            presser = press_ctrl_c_when(main_thread_is_parked)
             receive(channel)
     finally:
         signal.signal(signal.SIGINT, previous)
@@ -320,8 +312,8 @@ def test_ctrl_c_in_a_parked_receive_puts_a_handed_item_back(receive):
     assert drain(channel) == ["item"]
 
 
-def sleeping_in(function):
-    return sys._current_frames()[threading.main_thread().ident].f_code.co_name == function
+def main_thread_is_parked():
+    return "'MainThread' is parked" in dump()
 
 
 @on_the_main_thread
@@ -330,7 +322,7 @@ def test_ctrl_c_cancels_a_group_and_comes_out_as_itself(where):
     channel = Channel()
     with pytest.raises(KeyboardInterrupt), Group() as group:
         task = group.go(channel.recv)
-        presser = press_ctrl_c_when(lambda: waiting(channel) and sleeping_in("sleep"))
+        presser = press_ctrl_c_when(lambda: waiting(channel) and main_thread_is_parked())
         if where == "in the block":
             select(Channel())
     presser.join()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from chankit import Channel, ChannelClosed, select
-from chankit._core.aio import LoopWaiter
+from chankit._core.aio import Suspension
 from chankit.native import layout, parking
 from tests.channels.waits import park, waiting
 from tests.core.test_interruption import at_every_point, ctrl_c, interrupted_at
@@ -18,14 +18,14 @@ from tests.support import auntil, until
 
 
 def is_asleep(waiter):
-    return layout.Thread.from_address(waiter._cell._thread).parker == parking.ASLEEP
+    return layout.Thread.from_address(waiter.shared._thread).parker == parking.ASLEEP
 
 
 def test_a_mixed_select_can_be_cancelled_after_its_sender_was_interrupted():
     def scenario(point):
         channel = Channel()
         receiver = park(select, channel, integers())
-        until(lambda: is_asleep(next(iter(channel._state.receivers))._waiter))
+        until(lambda: is_asleep(next(iter(channel._state.receivers)).waiter))
         with suppress(KeyboardInterrupt), interrupted_at(point, ctrl_c) as struck:
             channel.send("item")
         receiver.cancel()
@@ -59,8 +59,8 @@ def test_ctrl_c_in_the_waking_of_a_loop_that_watches_no_sockets(send, monkeypatc
     def interrupted_once(waiter):
         interruptions.pop()() if interruptions else wake(waiter)
 
-    channel, interruptions, wake = integers(), [ctrl_c], LoopWaiter.wake
-    monkeypatch.setattr(LoopWaiter, "wake", interrupted_once)
+    channel, interruptions, wake = integers(), [ctrl_c], Suspension.wake
+    monkeypatch.setattr(Suspension, "wake", interrupted_once)
     with asyncio.Runner(loop_factory=LikeWindows) as runner:
         receiver = runner.get_loop().create_task(channel.arecv())
         runner.run(auntil(lambda: waiting(channel)))

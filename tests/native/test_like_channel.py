@@ -11,7 +11,6 @@ from chankit.native import NativeChannel
 from chankit.native.items import ItemType
 from tests.channels import test_asyncio, test_channel, test_linearizability, test_model, test_stress
 from tests.core import test_interruption
-from tests.core.test_interruption import sleeping_in
 from tests.native.stages import integers
 from tests.select import test_select
 from tests.tasks import test_task
@@ -76,7 +75,7 @@ class Numbered(ItemType):
 class AnyObjects(NativeChannel):
     def __init__(self, capacity=0, name=None):
         super().__init__(min(capacity, 10_000), of="int64", name=name)
-        self._state.element = Numbered()
+        self._state.retype(Numbered())
 
 
 def entries(channel):
@@ -88,7 +87,6 @@ def native_channels(monkeypatch):
     for module in BORROWED:
         monkeypatch.setattr(module, "Channel", AnyObjects)
         monkeypatch.setattr(module, "entries", entries, raising=False)
-    monkeypatch.setattr(test_interruption, "sleeping_in", lambda _: sleeping_in("acquire"))
 
 
 class MixedAgainstModel(test_model.ChannelsAgainstModel):

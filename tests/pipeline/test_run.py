@@ -7,7 +7,8 @@ import weakref
 import pytest
 
 from chankit import Channel, Group, Pipeline, TimedOut, dump, go, select, shielded, sleep
-from chankit._core.strand import ThreadStrand, current_strand
+from chankit._core.caller import current_strand
+from chankit._core.strand import ThreadStrand
 from tests.pipeline.helpers import Counted, asame, drain, in_virtual_time, same, totals
 from tests.support import auntil, run_python, until
 

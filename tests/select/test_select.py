@@ -6,8 +6,7 @@ from concurrent.futures import Future
 import pytest
 
 from chankit import Channel, Closed, Group, Received, Sent, TimedOut, aselect, go, select
-from chankit._core.latch import latch_of
-from chankit._core.waiter import ThreadWaiter
+from chankit._core.futures import latch_of
 from tests.channels.waits import entries, park, waiting
 from tests.support import frequent_switches, until
 
@@ -52,12 +51,20 @@ def test_ready_cases_are_equally_likely(second):
     assert set(chosen) == {2, 3} and 4500 <= chosen[2] <= 5500
 
 
-def test_parked_duplicates_are_equally_likely(monkeypatch):
+def test_parked_duplicates_are_equally_likely():
     channel = Channel()
-    monkeypatch.setattr(ThreadWaiter, "sleep", lambda *_: channel.send(None, timeout=0))
-    chosen = Counter(select(channel, Channel(), channel).key for _ in range(10_000))
-    assert set(chosen) == {0, 2} and 4500 <= chosen[0] <= 5500
-    assert {select(channel, channel, biased=True).key for _ in range(50)} == {0}
+
+    async def parked(*cases, **options):
+        asyncio.get_running_loop().call_soon(channel.send, None)
+        return (await aselect(*cases, **options)).key
+
+    async def main():
+        idle = Channel()
+        chosen = Counter([await parked(channel, idle, channel) for _ in range(10_000)])
+        assert set(chosen) == {0, 2} and 4500 <= chosen[0] <= 5500
+        assert {await parked(channel, channel, biased=True) for _ in range(50)} == {0}
+
+    asyncio.run(main())
 
 
 def test_biased_takes_the_first_ready_case():

@@ -4,10 +4,12 @@ import asyncio
 import gc
 import threading
 from contextlib import suppress
+from unittest import mock
 
 import pytest
 
 from chankit import Cancelled, Channel, Group, asleep, shielded, sleep
+from chankit._core.scope import CancelScope
 from tests.channels.waits import each_receive, each_send, waiting
 from tests.support import auntil, until
 from tests.tasks.test_group import FOREVER, fail, fail_when_cancelled, foreign_await
@@ -18,7 +20,8 @@ def closed_by_a_peer_that_heard_first(wait):
     with Group() as group:
         task = group.go(wait, channel)
         until(lambda: waiting(channel))
-        task._scope.parent.cancelled = True  # the cancellation has yet to reach this task
+        with mock.patch.object(CancelScope, "_poke_strands"):  # it has yet to reach this task
+            task._scope.parent.cancel()
         channel.close()
     assert task.cancelled()
 
@@ -56,14 +59,14 @@ def test_a_group_that_gives_up_prints_failures_early_and_late(capsys):
             sleep(0)
         raise OSError("late")
 
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     release, group = threading.Event(), Group()
     with pytest.raises(KeyboardInterrupt), pytest.MonkeyPatch.context() as patch, group:
         late = group.go(stubborn)
         until(group.go(fail, OSError("early")).done)
-        patch.setattr("chankit._core.waiter.ThreadWaiter.sleep", interrupt)
+        patch.setattr("chankit.tasks.group.Operation", interrupt)
     release.set()
     assert str(late.exception()) == "late"
     printed = capsys.readouterr().err

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from chankit._core.threads import Daemon
+
 IDLE_SECONDS = 1.0
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -41,9 +43,7 @@ class Crew:
                 self._tasks.put(task)
                 return
         try:
-            threading.Thread(
-                target=self._work, args=([task],), name=self._name, daemon=True
-            ).start()
+            Daemon(self._work, self._name, [task]).start()
         except RuntimeError:  # The interpreter is exiting, or the system is out of threads.
             task()
 

@@ -1,0 +1,76 @@
+"""How other threads reach an event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+Callback = Callable[[], object]
+
+_mailboxes: weakref.WeakValueDictionary[int, Mailbox] = weakref.WeakValueDictionary()
+
+
+class Mailbox:
+    """Wakes its loop once for all the callbacks that come before the loop gets to them.
+
+    A poster adds its callback and then reads `_announced`. The loop lowers that and then reads the
+    callbacks. One sees the other, so there is no lock, and a signal handler may post.
+
+    Attributes:
+        is_closed: says whether the loop is. For asyncio's and uvloop's, it runs no Python code.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._callbacks: deque[Callback] = deque()
+        self._announced = False
+        self.is_closed: Callable[[], bool] = loop.is_closed
+        if type(loop).is_closed is asyncio.BaseEventLoop.is_closed:
+            self.is_closed = functools.partial(getattr, loop, "_closed")
+
+    def post(self, callback: Callback) -> None:
+        """Run `callback` on the loop. A closed loop has nobody left to tell."""
+        if self.is_closed():
+            self._callbacks.clear()
+        else:
+            self._callbacks.append(callback)
+            self._announce()
+
+    def post_alone(self, callback: Callback) -> None:
+        """`post` for a simulation, whose printed schedules count the loop's callbacks."""
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(callback)
+
+    def _announce(self) -> None:
+        if self._announced:
+            return
+        try:
+            self._announced = True
+            self._loop.call_soon_threadsafe(self._deliver)
+        except BaseException as error:
+            self._announced = False  # after Ctrl-C, the poster comes again
+            if not (isinstance(error, RuntimeError) and self.is_closed()):
+                raise
+
+    def _deliver(self) -> None:
+        self._announced, callbacks = False, self._callbacks
+        try:
+            for _ in range(len(callbacks)):
+                callbacks[0]()  # each is safe to repeat, so it stays until it has surely run
+                callbacks.popleft()
+        except BaseException:
+            if callbacks:
+                self._loop.call_soon(callbacks.popleft())
+            self._announce()
+            raise
+
+
+def mailbox_of(loop: asyncio.AbstractEventLoop) -> Mailbox:
+    """It lasts as long as the strands that use it, and keeps the loop alive until then."""
+    if (mailbox := _mailboxes.get(id(loop))) is None:
+        mailbox = _mailboxes[id(loop)] = Mailbox(loop)
+    return mailbox

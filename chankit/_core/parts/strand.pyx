@@ -1,0 +1,124 @@
+"""Who is calling, and whether the call needs care. `strand.py` has the rest of a strand.
+
+- The caller is known by its thread and its running asyncio task, never by its context, which
+  any code may have copied from another strand.
+- `alert` is all that an ordinary call reads. Anyone may raise it. Only the strand lowers it, and
+  it looks again afterwards.
+- A canceller raises `alert` and then reads `waiter`. The strand sets `waiter` and then reads
+  `alert`. One of them sees the other.
+"""
+
+import sys
+
+cdef dict modules = sys.modules
+cdef object adopt_thread, adopt_task
+
+
+cdef class StrandBase:
+    cdef int64_t raised
+    cdef object parked  # guarded by the strand's critical section
+    cdef readonly object borrowed  # the monitor whose `locked()` block it is in
+    cdef readonly object runtime
+    cdef readonly dict guests  # a thread's asyncio tasks, by `id`
+    cdef readonly bint simulated, on_main_thread
+    cdef object __weakref__
+
+    def __init__(self, runtime, bint on_main_thread, dict guests):
+        self.raised = True
+        self.runtime, self.simulated = runtime, runtime.simulated
+        self.on_main_thread = on_main_thread
+        self.guests = guests
+
+    @property
+    def alert(self):
+        return self.is_alert()
+
+    @alert.setter
+    def alert(self, bint raised):
+        system.swap(&self.raised, raised)
+
+    @property
+    def waiter(self):
+        with cython.critical_section(self):
+            return self.parked
+
+    @cython.final
+    cdef inline bint is_alert(self) noexcept:
+        return system.load(&self.raised)
+
+    @cython.final
+    cdef object swap_waiter(self, waiter):
+        with cython.critical_section(self):
+            earlier, self.parked = self.parked, waiter
+        return earlier
+
+    @cython.final
+    cdef int park(self, waiter) except -1:
+        """Make `waiter` the one that a cancellation claims."""
+        self.swap_waiter(waiter)
+        if waiter is not None and self.is_alert():  # one may have come since the checkpoint
+            self.cancel_waiter()
+        return 0
+
+
+@cython.final
+@cython.no_gc
+cdef class Lease:
+    """Keeps a thread's strand alive for as long as the thread has a Python state."""
+
+    cdef StrandBase strand
+
+    def __dealloc__(self):
+        # A thread that calls back from C outlives its Python state, and may come again.
+        if system.this_thread.strand == <PyObject *>self.strand:
+            system.this_thread.strand = NULL
+
+
+def make_strands_with(for_thread, for_task):
+    """`for_thread()` calls `settle_in`, and `for_task(host, task)` returns a new guest."""
+    global adopt_thread, adopt_task
+    adopt_thread, adopt_task = for_thread, for_task
+
+
+def settle_in(StrandBase strand not None):
+    """Make `strand` this thread's."""
+    cdef Lease lease = Lease.__new__(Lease)
+    lease.strand = strand
+    (<dict>system.thread_dict())[Lease] = lease
+    system.this_thread.strand = <PyObject *>strand
+    system.this_thread.chance += <uint64_t>system.nanoseconds()
+
+
+cpdef object running_loop():
+    """This thread's running event loop, if any. It does not import asyncio to find out."""
+    asyncio = modules.get("asyncio")
+    if asyncio is None:
+        return None
+    find = getattr(asyncio, "_get_running_loop", None)  # another thread may be importing it
+    return None if find is None else find()
+
+
+cpdef StrandBase current_strand():
+    if system.this_thread.strand == NULL:
+        adopt_thread()
+    cdef StrandBase host = <StrandBase>system.this_thread.strand
+    loop = running_loop()
+    task = None if loop is None else modules["asyncio"].current_task(loop)
+    if task is None:
+        return host
+    guest = host.guests.get(<size_t><PyObject *>task)
+    return adopt_task(host, task) if guest is None else guest
+
+
+cpdef inline bint is_alert() except -1:
+    """The caller's `alert`. A task with no strand yet has its thread's."""
+    cdef PyObject *host = system.this_thread.strand
+    if host != NULL and not (<StrandBase>host).is_alert() and not (<StrandBase>host).guests:
+        return False
+    return current_strand().is_alert()
+
+
+def is_simulated():
+    """Whether this thread belongs to a simulation. Safe in a finalizer."""
+    cdef PyObject *host = system.this_thread.strand
+    return host != NULL and (<StrandBase>host).simulated

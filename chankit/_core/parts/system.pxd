@@ -1,0 +1,43 @@
+"""The C that the other parts call."""
+
+from cpython.object cimport PyObject
+from libc.stdint cimport int64_t, uint64_t
+
+
+cdef extern from "parts/system.h" nogil:
+    const bint FREE_THREADED "CK_FREE_THREADED"
+
+    int64_t load "ck_load" (int64_t *word)
+    void store "ck_store" (int64_t *word, int64_t value)
+    int64_t swap "ck_swap" (int64_t *word, int64_t value)  # returns the old value, as `add` does
+    int64_t add "ck_add" (int64_t *word, int64_t amount)
+    bint swap_if "ck_swap_if" (int64_t *word, int64_t old, int64_t value)
+
+    void pause "ck_pause" ()
+    void yield_core "ck_yield" ()
+    int64_t nanoseconds "ck_nanoseconds" ()
+
+    ctypedef struct Thread "ck_thread":
+        PyObject *strand  # borrowed from its lease, or NULL before its first call
+        uint64_t chance  # the state of select's random choices
+        int misses  # how many of its spins in a row have ended in a sleep
+        int rests  # how many more parks it will make without spinning
+
+    Thread this_thread "ck_this_thread"
+
+
+cdef extern from "Python.h":
+    PyObject *thread_dict "PyThreadState_GetDict" ()
+    bint disable_collector "PyGC_Disable" ()  # returns whether it was enabled
+    bint enable_collector "PyGC_Enable" ()
+
+
+cdef extern from "pythread.h" nogil:
+    # Any thread may release one of these, so it serves as a semaphore.
+    ctypedef void *Semaphore "PyThread_type_lock"
+
+    Semaphore new_semaphore "PyThread_allocate_lock" ()
+    void free_semaphore "PyThread_free_lock" (Semaphore)
+    void release "PyThread_release_lock" (Semaphore)
+    int acquire "PyThread_acquire_lock_timed" (Semaphore, long long microseconds, bint signals)
+    const int ACQUIRED "PY_LOCK_ACQUIRED"

@@ -1,0 +1,29 @@
+"""Threads whose start Ctrl-C can interrupt."""
+
+import threading
+from collections.abc import Callable
+
+
+class _Started(threading.Event):
+    """Ctrl-C in an `Event.wait` can leave its lock held, or come out as a `RuntimeError`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def set(self) -> None:
+        super().set()
+        self._gate.release()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        with self._gate:
+            return True
+
+
+class Daemon(threading.Thread):
+    """Every thread that chankit starts."""
+
+    def __init__(self, target: Callable[..., object], name: str, *args: object) -> None:
+        super().__init__(target=target, name=name, args=args, daemon=True)
+        self._started = _Started()  # what `start` waits for
