@@ -30,7 +30,7 @@ test: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint $(filter %.pyx %.pxd,$(CORE))
+	PATH="$(BIN):$$PATH" cython-lint $(filter %.pyx %.pxd,$(CORE))
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -1,6 +1,7 @@
 """Channels, select and tasks beside the other Python queues."""
 
 import asyncio
+import dataclasses
 import functools
 import math
 import os
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import tracemalloc
 import warnings
 from collections.abc import Callable, Iterator
@@ -28,6 +30,8 @@ with warnings.catch_warnings(action="ignore"):  # it warns of the GIL
 
 PYGO = "pygo-routines"
 ROUNDS = 5
+HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
+FREE_THREADED_TARGETS = {("capacity 1024", "queue.Queue"): 3, ("capacity 1024", PYGO): 2}
 
 
 def _ends(kind: str, capacity: int) -> tuple[Callable, Callable]:
@@ -93,6 +97,8 @@ def _compare(work: str, run: Callable, targets: dict, count: int, pairs: int = 1
     expected = pairs * sum(range(count // pairs))
     seconds = interleave(contenders, lambda total: total == expected, ROUNDS)
     ours = statistics.median(seconds["chankit"]) / count
+    if not HAS_GIL:
+        targets = {peer: FREE_THREADED_TARGETS.get((work.split(",")[0], peer)) for peer in targets}
     for peer, target in targets.items():
         note = f"{ours * 1e6:.2f} µs an item" + "; the peer is unbounded" * (peer == "SimpleQueue")
         yield ratio(work, peer, seconds[peer], seconds["chankit"], at_least=target, note=note)
@@ -106,21 +112,66 @@ def _threads(capacity: int, pairs: int, count: int, targets: dict) -> Iterator[R
 
 def buffered() -> Iterator[Row]:
     """Producer threads send integers one at a time to as many consumer threads."""
-    targets = {"queue.Queue": 3, "janus": 1, "culsans": 1, PYGO: 1, "SimpleQueue": None}
+    targets = {"queue.Queue": 10, "janus": 1, "culsans": 1, PYGO: 1, "SimpleQueue": 0.6}
     for pairs in 1, 4:
         yield from _threads(1024, pairs, 60_000, targets)
 
 
 def small() -> Iterator[Row]:
     """As `buffered`, with buffers so small that the threads keep parking."""
-    targets = {"queue.Queue": 1, "janus": 1, "culsans": 1, PYGO: 1}
+    targets = {"queue.Queue": 1, "janus": 1, "culsans": 1, PYGO: 4}
     yield from _threads(1, 1, 4_000, targets)
     yield from _threads(16, 1, 16_000, targets)
 
 
 def rendezvous() -> Iterator[Row]:
     """As `buffered`, with no buffer."""
-    return _threads(0, 1, 10_000, {PYGO: 2})
+    return _threads(0, 1, 10_000, {PYGO: 4})
+
+
+def _small_and_none(setting: str, target: float) -> Iterator[Row]:
+    for capacity, count in (0, 10_000), (16, 16_000):
+        for row in _threads(capacity, 1, count, {PYGO: target}):
+            yield dataclasses.replace(row, work=f"{row.work}, {setting}")
+
+
+def one_core() -> Iterator[Row]:
+    """As `small`, with both threads pinned to one core."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        yield from _small_and_none("one core", 2)
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def crowded() -> Iterator[Row]:
+    """As `small`, on two cores that two other processes keep busy."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:2])
+    command = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
+    others = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
+    try:
+        for other in others:
+            other.stdout.readline()
+        yield from _small_and_none("beside two busy processes", 0.9)
+    finally:
+        for other in others:
+            other.kill()
+            other.communicate()
+        os.sched_setaffinity(0, cores)
+
+
+def idle() -> Iterator[Row]:
+    """The processor time of a two-second wait. The main thread wakes to look for signals."""
+
+    def wait() -> float:
+        start = time.thread_time()
+        assert select(Channel(), timeout=2).key is None
+        return (time.thread_time() - start) / 2 * 100
+
+    yield figure("a parked thread", chankit.go(wait).result(), "% of a core", at_most=1)
+    yield figure("the parked main thread", wait(), "% of a core", at_most=1)
 
 
 def selecting() -> Iterator[Row]:
@@ -142,38 +193,38 @@ def selecting() -> Iterator[Row]:
         producers = [functools.partial(_produce, each.send, count // 4) for each in channels]
         return _in_threads(ours if kind == "chankit" else theirs, *producers)
 
-    return _compare("select over 4 channels", run, {PYGO: 2}, count, 4)
+    return _compare("select over 4 channels", run, {PYGO: 8}, count, 4)
 
 
 def batches() -> Iterator[Row]:
-    """`send_many` and `recv_many` of 256, against item by item on a queue of that capacity."""
+    """`send_many` and `recv_many` of 256, against lists of 256 on a queue that holds as much."""
     count = 256 * 500
 
     def run(kind: str, capacity: int) -> int:
-        if kind != "chankit":
-            return _through_threads(kind, capacity, 1, count)
-        channel = Channel(capacity)
+        if kind == "chankit":
+            channel = Channel(capacity)
+            put, get = channel.send_many, functools.partial(channel.recv_many, 256)
+        else:
+            put, get = _ends("queue.Queue", capacity // 256)
 
         def produce() -> int:
             for start in range(0, count, 256):
-                channel.send_many(range(start, start + 256))
+                put(list(range(start, start + 256)))
             return 0
 
         def consume() -> int:
             total = received = 0
             while received < count:
-                batch = channel.recv_many(256)
+                batch = get()
                 total, received = total + sum(batch), received + len(batch)
             return total
 
         return _in_threads(produce, consume)
 
     for capacity in 1024, 4096:
-        work, sized = (
-            f"256 at a time, capacity {capacity}",
-            functools.partial(run, capacity=capacity),
-        )
-        yield from _compare(work, sized, {"queue.Queue": 20}, count)
+        work = f"256 at a time, capacity {capacity}"
+        sized = functools.partial(run, capacity=capacity)
+        yield from _compare(work, sized, {"queue.Queue of lists": 1}, count)
 
 
 def bridging() -> Iterator[Row]:
@@ -220,11 +271,11 @@ def one_loop() -> Iterator[Row]:
                 return sum(await asyncio.gather(*sides))
         return sum(await asyncio.gather(_aproduce(put, count), _aconsume(get, count)))
 
-    for capacity, count in (1024, 10_000), (1, 4_000):
+    for capacity, count, target in (1024, 10_000, 2), (1, 4_000, 1.3):
         yield from _compare(
             f"one loop, capacity {capacity}",
             lambda kind, size=(capacity, count): asyncio.run(run(kind, *size)),
-            {"asyncio.Queue": 1, "anyio": 1},
+            {"asyncio.Queue": target, "anyio": 1},
             count,
         )
 
@@ -291,7 +342,7 @@ def importing() -> Iterator[Row]:
     It skips `site`, whose hooks for other packages would load much of the standard library first.
     """
     root = os.path.dirname(chankit.__path__[0])
-    targets = {"import chankit": 50, "from chankit import Channel, Group, select": None}
+    targets = {"import chankit": 50, "from chankit import Channel, Group, select": 50}
     with tempfile.TemporaryDirectory() as cache:
         python = [sys.executable, "-I", "-S", "-X", f"pycache_prefix={cache}", "-c"]
         for statement, target in targets.items():
@@ -309,6 +360,9 @@ if __name__ == "__main__":
         buffered,
         small,
         rendezvous,
+        one_core,
+        crowded,
+        idle,
         selecting,
         batches,
         bridging,

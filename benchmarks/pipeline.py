@@ -100,7 +100,7 @@ def no_ops() -> Iterator[Row]:
         else:
             yield missing(work, peer)
     work += ", from a generator"
-    yield per_item(work, no_ops_from_generator, by_hand, no_ops_by_hand, NO_OPS)
+    yield per_item(work, no_ops_from_generator, by_hand, no_ops_by_hand, NO_OPS, target=4)
 
 
 def per_item(

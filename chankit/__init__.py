@@ -23,9 +23,8 @@ if TYPE_CHECKING:
     from chankit.select.algorithm import aselect, select
     from chankit.tasks import Group, Task, asleep, go, now, sleep
 else:
-    # The rest loads on first use: it needs `concurrent.futures`, which is slow to import.
-    # Loading the folder `select` binds its name here, once, so that is
-    # done now, to leave the name to the function.
+    # The rest loads on first use. Loading the folder `select` binds its name here, once, so that
+    # is done now, to leave the name to the function.
     from importlib import import_module as _import_module
 
     _import_module("chankit.select")
@@ -36,8 +35,8 @@ else:
             return _import_module("chankit.tasks")
         if name in __all__:
             for home in "select.algorithm", "tasks", "pipeline":
-                if name in (names := vars(_import_module(f"chankit.{home}"))):
-                    return globals().setdefault(name, names[name])
+                if name in dir(module := _import_module(f"chankit.{home}")):
+                    return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module 'chankit' has no attribute {name!r}")
 
     def __dir__():

@@ -42,7 +42,7 @@ class CoroutineStrand(Strand):
     )
 
     def __init__(self, host: ThreadStrand, task: asyncio.Task[Any]) -> None:
-        super().__init__(host.runtime, host.scope)
+        super().__init__(host.runtime, host, id(task))
         self.loop = task.get_loop()
         self.mailbox = mailbox_of(self.loop)
         self.call_soon = self.mailbox.post_alone if self.simulated else self.mailbox.post
@@ -52,6 +52,8 @@ class CoroutineStrand(Strand):
         self._requests = 0  # our own calls of Task.cancel(), not yet withdrawn
         self._debt: _Debt | None = None
         host.guests[id(task)] = self
+        if self.is_cancelled():
+            self.alert = True
 
     def suspension(self, verb: str) -> Suspension:
         return Suspension(self)
@@ -60,6 +62,12 @@ class CoroutineStrand(Strand):
         if debt := self._collect_debt():
             raise asyncio.CancelledError(*debt.args)
         super().checkpoint(verb, subjects)
+
+    def review(self) -> bool:
+        if (task := self._task()) is None or task.done():
+            self.alert = False
+            return False
+        return self.is_cancelled() if self._debt else super().review()
 
     def cancellation(self) -> BaseException:
         self._delivered = self.scope and self.scope.cause()

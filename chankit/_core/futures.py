@@ -1,10 +1,14 @@
 """Waiting for a `concurrent.futures.Future`."""
 
+from __future__ import annotations
+
 import weakref
-from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from chankit._core.compiled import Latch
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 
 def latch_of(future: Future[Any], name: str = "a future", *, external: bool = True) -> Latch:

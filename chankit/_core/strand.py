@@ -45,10 +45,10 @@ class Strand(StrandBase):
     runtime: Runtime
 
     def __init__(
-        self, runtime: Runtime, scope: CancelScope | None, guests: dict[int, Strand] | None = None
+        self, runtime: Runtime, host: Strand | None = None, key: int | None = None
     ) -> None:
-        super().__init__(runtime, threading.get_ident() == threading.main_thread().ident, guests)
-        self.scope = scope
+        super().__init__(runtime, threading.get_ident() == threading.main_thread().ident, host, key)
+        self.scope: CancelScope | None = host.scope if host else None
         self.shadow: Shadow | None = None
 
     def visit(self, verb: str, subjects: Sequence[Monitor] = ()) -> None:
@@ -61,13 +61,19 @@ class Strand(StrandBase):
     def checkpoint(self, verb: str, subjects: Sequence[Monitor] = ()) -> None:
         """Begin a call that can be cancelled, and raise if it is."""
         self.visit(verb, subjects)
+        if self.review():
+            raise self.cancellation()
+
+    def review(self) -> bool:
+        """On its own thread, lower `alert` unless it is needed. Return whether it is cancelled."""
+        cancelled = True  # should Ctrl-C come before we can look
         try:
             self.alert = self.simulated or self.borrowed is not None
-            if self.is_cancelled():
-                raise self.cancellation()
-        except BaseException:  # or Ctrl-C, before we could look
-            self.alert = True
-            raise
+            cancelled = self.is_cancelled()
+        finally:
+            if cancelled:
+                self.alert = True
+        return cancelled
 
     def is_cancelled(self) -> bool:
         scope = self.scope
@@ -97,7 +103,8 @@ class Strand(StrandBase):
 
     def rescoped(self) -> None:
         """Note that whether this strand is cancelled may have changed, either way."""
-        self.alert = True
+        if self.is_cancelled():
+            self.alert = True
         if self.shadow is not None:
             self.shadow.alert()
 
@@ -148,13 +155,21 @@ class ThreadStrand(Strand):
     guests: dict[int, Strand]
 
     def __init__(self, runtime: Runtime) -> None:
-        super().__init__(runtime, None, {})
+        super().__init__(runtime)
         self.thread = threading.current_thread()
 
     def poke(self) -> None:
         super().poke()
         for guest in self.guests.copy().values():  # a group around asyncio.run() reaches inside
             guest.poke()
+
+    def review_all(self) -> None:
+        """Lower the alerts that this thread's strands no longer need."""
+        for key in self.alerted.copy():
+            if (strand := self if key is None else self.guests.get(key)) is None:
+                self.alerted.discard(key)
+            else:
+                strand.review()
 
     def name(self) -> str:
         return self.thread.name

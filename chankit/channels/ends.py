@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeGuard, TypeVar
 
 from chankit._core.caller import visit
 from chankit._core.compiled import (
+    BLOCKED,
     BatchSend,
     ChannelState,
     Port,
     ReceivingCalls,
     Selectable,
     SendingCalls,
-    Transfer,
     checked_limit,
     fill_batch,
-    start_recv,
-    start_send,
+    receive_from,
+    seconds_of,
+    send_to,
 )
 from chankit._core.errors import ChannelClosed
 from chankit._core.outcomes import Outcome, Received
@@ -105,8 +106,10 @@ class Sender(_End, SendingCalls[T_contra], Generic[T_contra]):
 
     async def asend(self, item: T_contra, *, timeout: float | None = None) -> None:
         """`send` for coroutines. If asyncio cancels it after delivery, the next await raises."""
-        if (transfer := start_send(self._state, item, timeout)) is not None:
-            await transfer
+        if timeout is not None:
+            timeout = seconds_of(timeout)
+        if not (state := self._state).send_at_once(item):
+            await send_to(state, item, timeout)
 
     async def asend_many(self, items: Iterable[T_contra], *, timeout: float | None = None) -> None:
         """`send_many` for coroutines."""
@@ -153,8 +156,10 @@ class Receiver(_End, ReceivingCalls[T_co], Generic[T_co]):
 
     async def arecv(self, *, timeout: float | None = None) -> T_co:
         """`recv` for coroutines. If asyncio cancels it after a hand-off, the item is put back."""
-        item = start_recv(self._state, timeout)
-        return await item if type(item) is Transfer else item  # type: ignore[no-any-return]
+        if timeout is not None:
+            timeout = seconds_of(timeout)
+        item: T_co = (state := self._state).recv_at_once()
+        return await receive_from(state, timeout) if item is BLOCKED else item
 
     async def arecv_many(self, limit: int, *, timeout: float | None = None) -> list[T_co]:
         """`recv_many` for coroutines."""

@@ -66,7 +66,7 @@ class _TimerState(ChannelState):
             self._aim(max(following, math.nextafter(now, math.inf)))
         else:
             self._deadline = math.inf
-        self.send(due)  # if the last tick is still unread, this one is dropped
+        self.send_some([due], 0)  # if the last tick is still unread, this one is dropped
 
     def _aim(self, deadline: float) -> None:
         self._deadline = deadline

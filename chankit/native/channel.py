@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 from numpy.typing import DTypeLike, NDArray
 
-from chankit._core.compiled import BLOCKED
-from chankit._core.errors import ChannelClosed, checked_count, checked_timeout
+from chankit._core.errors import ChannelClosed, checked_count
 from chankit.channels.channel import Duplex
 from chankit.channels.elements import ArraySpec
 from chankit.channels.ends import Receiver, Sender
@@ -47,29 +46,9 @@ class _Argument:
 class NativeSender(_Argument, Sender[T]):
     """The sending end of a `NativeChannel`. Compiled code can take it too."""
 
-    def send(self, item: T, *, timeout: float | None = None) -> None:
-        timeout = checked_timeout(timeout)
-        if not self._state.send_at_once(item):
-            super().send(item, timeout=timeout)
-
-    async def asend(self, item: T, *, timeout: float | None = None) -> None:
-        timeout = checked_timeout(timeout)
-        if not self._state.send_at_once(item):
-            await super().asend(item, timeout=timeout)
-
 
 class NativeReceiver(_Argument, Receiver[T]):
     """The receiving end of a `NativeChannel`. Compiled code can take it too."""
-
-    def recv(self, *, timeout: float | None = None) -> T:
-        timeout = checked_timeout(timeout)
-        item: T = self._state.recv_at_once()
-        return super().recv(timeout=timeout) if item is BLOCKED else item
-
-    async def arecv(self, *, timeout: float | None = None) -> T:
-        timeout = checked_timeout(timeout)
-        item: T = self._state.recv_at_once()
-        return await super().arecv(timeout=timeout) if item is BLOCKED else item
 
     def recv_into(self, array: NDArray[Any], *, timeout: float | None = None) -> int:
         """Fill `array` from its start, waiting only for the first item, and return the count.

@@ -135,7 +135,7 @@ class NativeState(ChannelState):
         return layout.MET_CLOSE if entry.closed else entry.moved
 
     def move_number(self, sends: bool, number: Any) -> bool:
-        """Not a step, but a shortcut: send or fill a ctypes number, if that needs no waiting."""
+        """Not a step. Send or fill a ctypes number, if that needs no waiting."""
         if self.parked[not sends] or is_alert():
             return False
         entry = layout.Entry(self.sides[sends], ctypes.addressof(number), 1)

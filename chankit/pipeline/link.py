@@ -8,13 +8,11 @@ Stages use only a channel's public calls. Whatever they need of its inner state,
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from chankit._core.compiled import poll
 from chankit.channels.channel import Duplex
 
 # Room for the weights of items that cancelled receivers put back, on top of a full buffer.
@@ -73,7 +71,7 @@ class Link:
 
     def quickest_recv(self) -> Callable[[], Any]:
         """How its one reader receives an item that is buffered."""
-        return functools.partial(poll, self._state) if self.refill else self.channel.recv
+        return self._state.poll if self.refill else self.channel.recv
 
     def record(self, weight: int) -> None:
         """Note a send that has happened, and whatever it pushed out."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from chankit._core.compiled import Selection
+from chankit._core.compiled import Selection, receive_at_once
 from chankit._core.outcomes import Outcome
 from chankit.select.cases import Case, port_of
 
@@ -25,7 +25,8 @@ def select(
             instant, no case was ready.
         biased: take the first ready case, instead of any with equal chance.
     """
-    return Selection(cases, named, timeout, biased, port_of).run()
+    outcome = receive_at_once(cases, named, timeout, biased)
+    return outcome or Selection(cases, named, timeout, biased, port_of).run()
 
 
 async def aselect(
@@ -35,4 +36,5 @@ async def aselect(
     **named: Case,
 ) -> Outcome:
     """`select` for coroutines."""
-    return await Selection(cases, named, timeout, biased, port_of)
+    outcome = receive_at_once(cases, named, timeout, biased)
+    return outcome or await Selection(cases, named, timeout, biased, port_of)

@@ -1,18 +1,23 @@
 """What can be a case of a select."""
 
-from concurrent.futures import Future
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 from chankit._core.compiled import Port, Selectable
 from chankit._core.futures import latch_of
 from chankit.channels.ends import Sender
 
-Case = Selectable | Future[Any] | None
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+Case: TypeAlias = Union[Selectable, "Future[Any]", None]
 
 
-def port_of(key: object, case: object) -> Port:
+def port_of(key: object, case: Any) -> Port:
     """The port of a case that is not `Selectable`, since its class is not ours."""
-    if isinstance(case, Future):
+    # There is no future before its module is loaded, and that is slow.
+    future_class: Any = getattr(sys.modules.get("concurrent.futures"), "Future", ())
+    if isinstance(case, future_class):
         return latch_of(case).port()
     advice = "give a channel, channel.sending(item), a concurrent future, a GPU event or None"
     if isinstance(case, Sender):

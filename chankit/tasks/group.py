@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Coroutine
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast, overload
@@ -14,12 +15,12 @@ from chankit._core.strand import Strand, ThreadStrand
 from chankit._core.timer_heap import Alarm
 from chankit.tasks.cancellation import TASKS_FAILED, failure_in
 from chankit.tasks.roster import Roster
-from chankit.tasks.task import Task, is_async, prepare
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
     from chankit._core.aio import CoroutineStrand, Ledger
+    from chankit.tasks.task import Task
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -44,6 +45,8 @@ class Group:
     def __init__(self, *, timeout: float | None = None, cancel_on_exit: bool = False) -> None:
         self._timeout = checked_timeout(timeout)
         self._cancel_on_exit = cancel_on_exit
+        if not sys.is_finalizing():  # now, since a signal handler's `go` might be unable to
+            import chankit.tasks.task  # noqa: F401 (it needs `concurrent.futures`, which is slow)
         self._roster = Roster()
         self._entered = self._timed_out = False
         self._alarm: Alarm | None = None
@@ -58,6 +61,8 @@ class Group:
     def go(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Task[T]: ...
     def go(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Task[Any]:
         """Start `fn(*args, **kwargs)` in this group, from any thread, as `chankit.go` would."""
+        from chankit.tasks.task import is_async, prepare
+
         task = prepare(fn, self._roster)
         if not self._entered:
             raise RuntimeError("a group starts tasks only once its `with` block is entered")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from chankit._core.compiled import Latch
 from chankit._core.scope import CancelScope, cancel_together
-from chankit.tasks.task import Task
+
+if TYPE_CHECKING:
+    from chankit.tasks.task import Task
 
 
 class Roster:

@@ -10,9 +10,9 @@ from tests.support import run_python
 
 def test_import_loads_nothing_heavy():
     finished = run_python("""
-        import sys, chankit
-        print({"concurrent.futures", "dataclasses"} & set(sys.modules))
+        import sys
         from chankit import Channel, Group, select
+        print({"concurrent.futures", "dataclasses", "inspect"} & set(sys.modules))
         print({"numpy", "numba", "asyncio", "tqdm", "optree", "loky"} & set(sys.modules))
     """)
     assert finished.stdout == "set()\n" * 2, finished.stderr

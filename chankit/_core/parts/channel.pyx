@@ -93,6 +93,13 @@ cdef class ChannelState(Monitor):
         """What a call raises on meeting the close."""
         return ChannelClosed(f"{self} is closed", shut.error)
 
+    @cython.final
+    cdef inline bint seems_to_have_items(self) noexcept:
+        return (
+            system.load(&self.buffer.count) or system.load(&self.senders.length)
+            or PyList_GET_SIZE(self.returned)
+        )
+
     @property
     def buffered(self):
         """How many items the buffer held a moment ago, apart from any that were put back."""
@@ -125,9 +132,9 @@ cdef class ChannelState(Monitor):
 
     # The changes.
 
-    cpdef object send(self, item):
+    @cython.final
+    cdef inline object send(self, item):
         """Return `None`, a `Shut` or `BLOCKED`."""
-        cdef Entry departure
         if self.shut is not None:
             return self.shut
         if self.receivers.first is not None:
@@ -139,46 +146,61 @@ cdef class ChannelState(Monitor):
         elif self.when_full == BLOCK:
             return blocked
         else:
-            if self.when_full == DROP_OLDEST:
-                self.buffer.make_room()
-                departure = self.new_departure()
-                departure.item = self.recv(NULL)
-                self.buffer.push(item)
-            system.store(&self.drops, self.drops + 1)
+            self.overflow_with(item)
         return None
 
     @cython.final
+    cdef int overflow_with(self, item) except -1:
+        cdef Entry departure
+        if self.when_full == DROP_OLDEST:
+            self.buffer.make_room()
+            departure = self.new_departure()
+            departure.item = self.recv(NULL)
+            self.buffer.push(item)
+        system.store(&self.drops, self.drops + 1)
+        return 0
+
+    @cython.final
     cdef inline object recv(self, int64_t *ticket):
-        """Return an item, a `Shut` or `BLOCKED`. An item's ticket is for putting it back."""
-        cdef Entry sender
-        cdef int64_t number = self.new_ticket()
+        """Return an item, a `Shut` or `BLOCKED`. If the item has a ticket, that is stored."""
         if self.returned:
-            number, item = <tuple>self.returned.pop(0)
-        elif self.buffer.count:
-            item = self.buffer.pop()
-        else:
-            sender = self.take_from_oldest(self.senders)
-            if sender is None:
-                return blocked if self.shut is None else self.shut
-            item = sender.item
-        if ticket != NULL:
-            ticket[0] = number
-        return item
+            if ticket != NULL:
+                ticket[0] = self.returned[0][0]
+            return self.returned.pop(0)[1]
+        if self.buffer.count:
+            return self.buffer.pop()
+        cdef Entry sender = self.take_from_oldest(self.senders)
+        if sender is not None:
+            return sender.item
+        return blocked if self.shut is None else self.shut
 
     cpdef Py_ssize_t send_some(self, items, Py_ssize_t start) except -1:
-        """Send from `items[start:]` for as long as that needs no waiting. Return the new start."""
+        """Send from `items[start:]` for as long as that needs no waiting. Return the new start.
+
+        The items that went may be gone from `items`.
+        """
         cdef list batch = items
-        while start < len(batch) and ChannelState.send(self, batch[start]) is None:
-            start += 1
+        cdef Py_ssize_t count
+        while start < len(batch):
+            count = min(len(batch) - start, self.limit - self.held())
+            if count > 0 and self.shut is None and self.receivers.first is None:
+                self.buffer.push_from(batch, start, count)
+                start += count
+            elif self.send(batch[start]) is None:
+                start += 1
+            else:
+                break
         return start
 
     cpdef recv_some(self, list items, Py_ssize_t limit):
         """Add items that need no waiting to `items`, until it has `limit`."""
         while len(items) < limit:
-            item = self.recv(NULL)
-            if not is_item(item):
+            if self.buffer.count and not self.returned:
+                self.buffer.pop_into(items, min(limit - len(items), self.buffer.count))
+            elif is_item(item := self.recv(NULL)):
+                items.append(item)
+            else:
                 break
-            items.append(item)
 
     def close(self, error):
         cdef bint collecting = hold_collector()
@@ -241,6 +263,80 @@ cdef class ChannelState(Monitor):
                 self.buffer.push(sender.item)
         self.buffer.trim()
 
+    # Whole steps, for a caller that does not wait.
+
+    cpdef bint send_at_once(self, item) except -1:
+        """Send, if this is a plain channel and the call needs no care. Return whether it did."""
+        if type(self) is not ChannelState or is_alert():
+            return False
+        self.check(item)
+        self.enter_plain()
+        try:
+            return self.send(item) is None
+        finally:
+            if not self.leave_if_quiet():
+                self.leave()
+
+    cpdef object recv_at_once(self):
+        """Likewise. Return the item, or `BLOCKED`."""
+        return blocked if type(self) is not ChannelState or is_alert() else self.take_one()
+
+    def poll(self):
+        """`recv_at_once` on a plain channel, whatever the caller's alert."""
+        return self.take_one()
+
+    @cython.final
+    cdef inline object take_one(self):
+        cdef int64_t ticket = 0
+        item = blocked
+        self.enter_plain()
+        try:
+            item = self.recv(&ticket)
+        finally:
+            if not self.leave_if_quiet():
+                self.leave_or_put_back(item, ticket)
+        return blocked if type(item) is Shut else item
+
+    @cython.final
+    cdef int leave_or_put_back(self, item, int64_t ticket) except -1:
+        ticket = ticket or self.new_ticket()
+        try:
+            return self.leave()
+        except BaseException:
+            if is_item(item):
+                self.undo_recv(item, ticket)
+            raise
+
+    @cython.final
+    cdef int undo_recv(self, item, int64_t ticket) except -1:
+        returned = ticket, item
+        self.enter()
+        try:
+            return self.restore(returned)
+        finally:
+            self.leave()
+
+    @cython.final
+    cdef inline int enter_plain(self) except -1:
+        """`enter`, for a channel with nothing to refresh."""
+        if lock_if_free(&self.lock):
+            return 0
+        if system.FREE_THREADED:
+            stand_back(&self.buffer.count)
+        return self.enter()
+
+    @cython.final
+    cdef inline bint leave_if_quiet(self) noexcept:
+        """`leave`, if that would only unlock. Return whether it did."""
+        if (
+            self.tenure != FOR_A_STEP or self.departed is not None
+            or self.senders.first is not None or self.receivers.first is not None
+            or self.buffer.is_oversized()
+        ):
+            return False
+        unlock(&self.lock)
+        return True
+
     @cython.final
     cdef inline int64_t new_ticket(self) noexcept:
         self.tickets += 1
@@ -249,16 +345,6 @@ cdef class ChannelState(Monitor):
 
 cdef inline bint is_item(result) noexcept:
     return result is not blocked and type(result) is not Shut
-
-
-cdef int put_back(ChannelState state, item, int64_t ticket) except -1:
-    """A whole step."""
-    returned = ticket, item
-    state.enter()
-    try:
-        return state.restore(returned)
-    finally:
-        state.leave()
 
 
 @cython.final
@@ -288,7 +374,8 @@ cdef class ReceivePort(Port):
         return (<ChannelState>self.monitor).can_recv() or (<ChannelState>self.monitor).closed
 
     cpdef object attempt(self):
+        self.ticket = (<ChannelState>self.monitor).new_ticket()
         return (<ChannelState>self.monitor).recv(&self.ticket)
 
     cpdef put_back(self, item, int64_t ticket):
-        put_back(<ChannelState>self.monitor, item, ticket)
+        (<ChannelState>self.monitor).undo_recv(item, ticket)

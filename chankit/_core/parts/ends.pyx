@@ -22,9 +22,10 @@ cdef class SendingCalls:
         """send($self, item, *, timeout=None)\n--\n
         Hand `item` to the oldest waiting receiver, else buffer it, else wait.
         """
-        cdef Transfer transfer = start_send(state_of(self), item, timeout)
-        if transfer is not None:
-            transfer.run()
+        cdef ChannelState state = state_of(self)
+        seconds_of(timeout)
+        if not state.send_at_once(item):
+            send_to(state, item, timeout).run()
 
     def send_many(self, items, *, timeout=None):
         """send_many($self, items, *, timeout=None)\n--\n

@@ -10,7 +10,11 @@
 cdef enum:
     HELD = 1
     WANTED = 2
-    LOCK_SPINS = 200
+
+cdef enum:
+    LOCK_SPINS = 400
+    FIRST_STAND = 1_000  # in nanoseconds
+    LAST_STAND = 16_000
 
 
 cdef struct Lock:
@@ -35,25 +39,44 @@ cdef inline bint is_mine(Lock *lock) noexcept:
     return system.load(&lock.holder) == <int64_t><size_t>&system.this_thread
 
 
-cdef inline bint try_lock(Lock *lock) noexcept:
-    """Take it, unless that would mean sleeping."""
+cdef inline bint lock_if_free(Lock *lock) noexcept:
     if system.FREE_THREADED:
-        if not (system.swap_if(&lock.word, 0, HELD) or spin_for(lock)):
+        if not system.swap_if(&lock.word, 0, HELD):
             return False
     elif lock.word == 0:
         lock.word = HELD
+        show_progress()
     else:
         return False
     system.store(&lock.holder, <int64_t><size_t>&system.this_thread)
     return True
 
 
-cdef bint spin_for(Lock *lock) noexcept:
-    for _ in range(LOCK_SPINS):
-        system.pause()
-        if system.load(&lock.word) == 0 and system.swap_if(&lock.word, 0, HELD):
-            return True
+cdef inline bint try_lock(Lock *lock) noexcept:
+    """Take it, unless that would mean sleeping."""
+    if lock_if_free(lock):
+        return True
+    if system.FREE_THREADED:
+        for _ in range(LOCK_SPINS):
+            system.pause()
+            if system.load(&lock.word) == 0 and lock_if_free(lock):
+                return True
     return False
+
+
+cdef void stand_back(int64_t *count) noexcept:
+    """With no GIL, leave a busy buffer to the other core for as long as its `count` keeps moving.
+
+    Two cores that took turns item by item would miss their caches at every one.
+    """
+    cdef int64_t seen, end, period = FIRST_STAND
+    while period <= LAST_STAND:
+        seen, end = system.load(count), system.nanoseconds() + period
+        while system.nanoseconds() < end:
+            system.pause()
+        if system.load(count) == seen:
+            break
+        period *= 2
 
 
 cdef int wait_for(Lock *lock) except -1:

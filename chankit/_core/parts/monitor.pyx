@@ -94,7 +94,7 @@ cdef class Monitor:
         return entry
 
     @cython.final
-    cdef inline int enter(self) except -1:
+    cdef int enter(self) except -1:
         if try_lock(&self.lock):
             pass
         elif not is_mine(&self.lock):
@@ -111,7 +111,7 @@ cdef class Monitor:
         return 0
 
     @cython.final
-    cdef inline int leave(self) except -1:
+    cdef int leave(self) except -1:
         error = self.settle_regardless()
         cdef Entry departed = None
         if self.tenure == LENT_AND_IN_A_STEP:
@@ -211,7 +211,7 @@ cdef class Loan:
             self.monitor.leave()
         else:
             self.monitor.tenure, self.borrower, strand.borrowed = LENT, strand, self.monitor
-            system.swap(&strand.raised, True)
+            strand.alert = True
 
     def __exit__(self, kind, error, traceback):
         self.end()

@@ -14,9 +14,12 @@ cdef int64_t FROZEN_AFTER = 1_000_000_000  # nanoseconds that a call may block a
 cdef int64_t LONGEST_NAP = 3600 * <int64_t>1_000_000_000
 
 
-cdef inline double seconds_of(timeout) except -1:
-    if timeout is None:
-        return INFINITY
+cpdef inline double seconds_of(timeout) except -1:
+    """Check a timeout."""
+    return INFINITY if timeout is None else given_seconds(timeout)
+
+
+cdef double given_seconds(timeout) except -1:
     if type(timeout) is float and <double>timeout >= 0:
         return timeout
     return 0 if type(timeout) is int and not timeout else checked_seconds(timeout, "timeout")
@@ -161,7 +164,7 @@ cdef class Operation(Waiter):
         cdef int64_t duration = <int64_t>min(self.timeout * 1e9 + 1, <double>NEVER)
         cdef int64_t longest_nap = SIGNAL_INTERVAL if strand.on_main_thread else LONGEST_NAP
         cdef bint freezes_a_loop = self.cancellable and running_loop() is not None
-        cdef bint woken = False
+        cdef bint spins, woken
         while slept < duration:
             if freezes_a_loop and slept >= FROZEN_AFTER:
                 freezes_a_loop = False
@@ -170,7 +173,8 @@ cdef class Operation(Waiter):
             if freezes_a_loop:
                 nap = min(nap, FROZEN_AFTER - slept)
             if self.sleeper is None:
-                woken = wait_at(&self.gate, nap, slept == 0)
+                spins = slept == 0 and len(self.ports) > 0 and is_worth_spinning(nap)
+                woken = wait_at(&self.gate, start + slept + nap, spins)
             else:
                 woken = self.sleeper.sleep(nap)
             PyErr_CheckSignals()  # while an item that has come can still be put back

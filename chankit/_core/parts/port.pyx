@@ -8,10 +8,9 @@
 
 from chankit._core import outcomes
 
-cdef object Received = outcomes.Received, Sent = outcomes.Sent
+cdef type Received = outcomes.Received
+cdef object Sent = outcomes.Sent
 cdef object Closed = outcomes.Closed, TimedOut = outcomes.TimedOut
-
-cdef object new_object = object.__new__
 
 cdef object blocked = object()
 
@@ -80,8 +79,8 @@ cdef class Port(Entry):
             return Closed(key, (<Shut>result).error, case.channel if self.sends else case)
         if self.sends:
             return Sent(key, case.channel)
-        received = new_object(Received)  # skipping `__init__`, in which Ctrl-C could strike
-        received.key, received.value, received.channel = key, result, case
+        received = new_received(key, case)
+        received.value = result
         return received
 
     def again(self):
@@ -96,6 +95,13 @@ cdef class Port(Entry):
 
     cpdef bint take(self) except -1:
         return self.give(None, 0)
+
+
+cdef inline object new_received(key, case):
+    """A `Received` with no value yet. It skips `__init__`, in which Ctrl-C could strike."""
+    received = Received.__new__(Received)
+    received.key, received.channel = key, case
+    return received
 
 
 cdef class Selectable:

@@ -2,8 +2,8 @@
 
 - The caller is known by its thread and its running asyncio task, never by its context, which
   any code may have copied from another strand.
-- `alert` is all that an ordinary call reads. Anyone may raise it. Only the strand lowers it, and
-  it looks again afterwards.
+- A strand's `alert` is its membership of its thread's `alerted`. An ordinary call reads only that
+  this set is empty. Anyone may raise it. Only that thread lowers it, and looks again afterwards.
 - A canceller raises `alert` and then reads `waiter`. The strand sets `waiter` and then reads
   `alert`. One of them sees the other.
 """
@@ -13,9 +13,14 @@ import sys
 cdef dict modules = sys.modules
 cdef object adopt_thread, adopt_task
 
+cdef enum:
+    CALLS_FOR_EACH_REVIEW = 16
+
 
 cdef class StrandBase:
-    cdef int64_t raised
+    cdef readonly object key  # its task's `id`, or `None` for a thread
+    cdef readonly set alerted  # the keys of its thread's strands that are alert
+    cdef Py_ssize_t calls_to_review
     cdef object parked  # guarded by the strand's critical section
     cdef readonly object borrowed  # the monitor whose `locked()` block it is in
     cdef readonly object runtime
@@ -23,11 +28,12 @@ cdef class StrandBase:
     cdef readonly bint simulated, on_main_thread
     cdef object __weakref__
 
-    def __init__(self, runtime, bint on_main_thread, dict guests):
-        self.raised = True
+    def __init__(self, runtime, bint on_main_thread, StrandBase host, key):
+        self.key = key
+        self.guests, self.alerted = ({}, set()) if host is None else (None, host.alerted)
         self.runtime, self.simulated = runtime, runtime.simulated
         self.on_main_thread = on_main_thread
-        self.guests = guests
+        self.alert = self.simulated
 
     @property
     def alert(self):
@@ -35,7 +41,10 @@ cdef class StrandBase:
 
     @alert.setter
     def alert(self, bint raised):
-        system.swap(&self.raised, raised)
+        if raised:
+            self.alerted.add(self.key)
+        else:
+            self.alerted.discard(self.key)
 
     @property
     def waiter(self):
@@ -43,8 +52,8 @@ cdef class StrandBase:
             return self.parked
 
     @cython.final
-    cdef inline bint is_alert(self) noexcept:
-        return system.load(&self.raised)
+    cdef inline bint is_alert(self) except -1:
+        return len(self.alerted) != 0 and self.key in self.alerted
 
     @cython.final
     cdef object swap_waiter(self, waiter):
@@ -111,11 +120,23 @@ cpdef StrandBase current_strand():
 
 
 cpdef inline bint is_alert() except -1:
-    """The caller's `alert`. A task with no strand yet has its thread's."""
+    """The caller's `alert`. Finding the caller is slow, so it is skipped if nobody here has one."""
     cdef PyObject *host = system.this_thread.strand
-    if host != NULL and not (<StrandBase>host).is_alert() and not (<StrandBase>host).guests:
+    if host != NULL and len((<StrandBase>host).alerted) == 0:
         return False
-    return current_strand().is_alert()
+    return is_alert_among_others()
+
+
+cdef bint is_alert_among_others() except -1:
+    if current_strand().is_alert():
+        return True
+    # A task that makes no more calls would never lower its own, and would slow all the others.
+    cdef StrandBase host = <StrandBase>system.this_thread.strand
+    host.calls_to_review -= 1
+    if host.calls_to_review < 0:
+        host.calls_to_review = CALLS_FOR_EACH_REVIEW * len(host.alerted)
+        host.review_all()
+    return False
 
 
 def is_simulated():

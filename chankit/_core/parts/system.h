@@ -49,11 +49,15 @@ static inline int64_t ck_nanoseconds(void) {
 #endif
 }
 
+typedef struct {
+    int misses, rests;
+} ck_habit;
+
 /* Cython cannot declare a thread-local. system.pxd says what the fields mean. */
 typedef struct {
     PyObject *strand;
     uint64_t chance;
-    int misses, rests;
+    ck_habit pausing, yielding, lingering;
 } ck_thread;
 
 static CK_THREAD_LOCAL ck_thread ck_this_thread;

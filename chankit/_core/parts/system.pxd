@@ -17,16 +17,20 @@ cdef extern from "parts/system.h" nogil:
     void yield_core "ck_yield" ()
     int64_t nanoseconds "ck_nanoseconds" ()
 
+    ctypedef struct Habit "ck_habit":
+        int misses  # how many times in a row it has not paid
+        int rests  # how many more times it will be skipped
+
     ctypedef struct Thread "ck_thread":
         PyObject *strand  # borrowed from its lease, or NULL before its first call
         uint64_t chance  # the state of select's random choices
-        int misses  # how many of its spins in a row have ended in a sleep
-        int rests  # how many more parks it will make without spinning
+        Habit pausing, yielding, lingering  # the spins of `parking.pyx`
 
     Thread this_thread "ck_this_thread"
 
 
 cdef extern from "Python.h":
+    object take_reference "(PyObject *)" (PyObject *)  # one that the caller owns already
     PyObject *thread_dict "PyThreadState_GetDict" ()
     bint disable_collector "PyGC_Disable" ()  # returns whether it was enabled
     bint enable_collector "PyGC_Enable" ()

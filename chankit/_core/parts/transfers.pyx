@@ -1,9 +1,9 @@
 """A send or a receive, from the call to its result. Threads and coroutines share all of it.
 
-- A call that needs no care, on a plain channel, first tries its transition with nothing allocated.
-  Whatever else it meets, a close included, it leaves to an operation.
-- A subclass of the state is reached only through `sending`, `receiving`, `batch`, `send_some` and
-  `recv_some`, so it may keep its items anywhere.
+- A call first tries `send_at_once` or `recv_at_once`, which allocate nothing. Whatever else it
+  meets, a close included, it leaves to an operation.
+- A subclass of the state is reached only through those two, `sending`, `receiving`, `batch`,
+  `send_some` and `recv_some`, so it may keep its items anywhere.
 """
 
 cdef object checked_count = errors.checked_count
@@ -27,53 +27,22 @@ cdef Transfer new_transfer(str verb, Port port, double timeout):
     return transfer
 
 
-cpdef Transfer start_send(ChannelState state, item, timeout):
-    """Send `item` and return `None`, or else return the operation that will."""
-    cdef double seconds = seconds_of(timeout)
-    if type(state) is not ChannelState or is_alert():
-        return new_transfer("send", state.sending(item), seconds)
-    state.check(item)
-    state.enter()
-    try:
-        result = ChannelState.send(state, item)
-    finally:
-        state.leave()
-    return None if result is None else new_transfer("send", send_port(state, item), seconds)
+cpdef Transfer send_to(ChannelState state, item, timeout):
+    return new_transfer("send", state.sending(item), seconds_of(timeout))
 
 
-cpdef object start_recv(ChannelState state, timeout):
-    """Return an item, or else the `Transfer` that will give one."""
-    cdef double seconds = seconds_of(timeout)
-    if type(state) is ChannelState and not is_alert():
-        item = poll(state)
-        if is_item(item):
-            return item
-    return new_transfer("recv", state.receiving(), seconds)
-
-
-cpdef object poll(ChannelState state):
-    """The step of a receive on a plain channel. Return an item, a `Shut` or `BLOCKED`."""
-    cdef int64_t ticket = 0
-    item = blocked
-    state.enter()
-    try:
-        try:
-            item = state.recv(&ticket)
-        finally:
-            state.leave()
-    except BaseException:
-        if is_item(item):
-            put_back(state, item, ticket)
-        raise
-    return item
+cpdef Transfer receive_from(ChannelState state, timeout):
+    return new_transfer("recv", state.receiving(), seconds_of(timeout))
 
 
 cdef inline object receive(ChannelState state, timeout, str call):
-    item = start_recv(state, timeout)
-    if type(item) is not Transfer:
+    seconds_of(timeout)
+    item = state.recv_at_once()
+    if item is not blocked:
         return item
-    (<Transfer>item).call = call
-    return (<Transfer>item).run()
+    cdef Transfer transfer = receive_from(state, timeout)
+    transfer.call = call
+    return transfer.run()
 
 
 cpdef Py_ssize_t checked_limit(limit) except -1:
