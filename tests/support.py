@@ -1,6 +1,7 @@
 """What tests of every part share."""
 
 import asyncio
+import itertools
 import subprocess
 import sys
 import textwrap
@@ -36,6 +37,17 @@ def frequent_switches():
         yield
     finally:
         sys.setswitchinterval(interval)
+
+
+def calls_made_by(work):
+    """How many functions this thread calls in `work()`, whatever the load on the machine."""
+    count = itertools.count()
+    sys.setprofile(lambda frame, event, argument: next(count))
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return next(count)
 
 
 def run_python(source, *args):

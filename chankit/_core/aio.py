@@ -160,13 +160,16 @@ class Ledger:
         if overruled and strand.is_cancelled():
             strand._delivered = None
             strand.rescoped()
-        if own > 0 and strand.foreign_requests() <= self._foreign_before:
+        requested = strand.foreign_requests() > self._foreign_before
+        if own > 0 and not requested:
             return None
         # The count alone proves nothing: before Python 3.13, a failed TaskGroup leaves it raised.
         for error in errors:
-            if (cancelled := _cancellation_behind(error)) is error and not overruled:
+            if isinstance(error, asyncio.CancelledError) and not overruled:
                 return error
-            if cancelled is not None:
+            # With no request there is no debt, and the search is long under nested groups. But a
+            # debt is a step of the loop, and a simulation's printed schedules count those.
+            if (requested or strand.simulated) and (cancelled := _cancellation_behind(error)):
                 strand.owe(cancelled, self._foreign_before)
         return None
 

@@ -39,7 +39,11 @@ def shielded() -> Iterator[None]:
         strand.enter(scope)
         yield
     finally:
-        strand.leave(scope)
+        try:
+            strand.leave(scope)
+        except BaseException:  # Ctrl-C must not leave the strand shielded for good
+            strand.leave(scope)
+            raise
 
 
 def adopt_thread(runtime: Runtime = REAL) -> ThreadStrand:

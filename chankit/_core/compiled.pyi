@@ -255,6 +255,7 @@ def fill_batch(state: ChannelState, first: _R, limit: int) -> list[_R]: ...
 # ends.pyx
 
 class SendingCalls(Generic[_T_contra]):
+    def __class_getitem__(cls, parameters: Any) -> Any: ...
     def send(self, item: _T_contra, *, timeout: float | None = None) -> None:
         """Hand `item` to the oldest waiting receiver, else buffer it, else wait.
 
@@ -275,6 +276,7 @@ class SendingCalls(Generic[_T_contra]):
         """
 
 class ReceivingCalls(Selectable, Generic[_T_co]):
+    def __class_getitem__(cls, parameters: Any) -> Any: ...
     def recv(self, *, timeout: float | None = None) -> _T_co:
         """Take the oldest item, waiting for one if need be. A call that raises has taken nothing.
 

@@ -1,5 +1,5 @@
 # cython: language_level=3, auto_pickle=False, binding=False, freethreading_compatible=True
-# cython: boundscheck=False, wraparound=False, cdivision=True
+# cython: boundscheck=False, wraparound=False, cdivision=True, autotestdict=False
 """What every operation runs, as one extension. `docs/architecture.md` gives the tour.
 
 Each part uses only those above it, and opens with its own invariants. These hold for all:

@@ -93,6 +93,17 @@ def test_withdraw_takes_one_owner_and_one_side():
         channel.withdraw("me", CLOSE)
 
 
+@pytest.mark.parametrize(
+    ("owner", "equal"), [([1], [1]), ({1}, frozenset({1})), (frozenset({1}), {1}), (1, 1.0)]
+)
+def test_withdraw_finds_an_equal_owner_with_or_without_a_hash(owner, equal):
+    channel = Channel()
+    for each in owner, [2], 2:
+        channel.enqueue_recv(each, Listener())
+    channel.withdraw(equal)
+    assert entries(channel) == 2
+
+
 def test_queued_items_are_type_checked():
     with pytest.raises(TypeError, match="takes int"):
         Channel[int]().enqueue_send("1", "a", Listener())

@@ -1,4 +1,5 @@
 import asyncio
+import time
 
 import pytest
 
@@ -34,6 +35,15 @@ def test_other_threads_wait_even_with_no_timeout_to_spare():
         until(lambda: task._begun)
         channel.send("just in time")
     assert task.result() == "just in time"
+
+
+def test_a_thread_that_locks_in_a_loop_starves_nobody():
+    channel = Channel(1)
+    sender = go(channel.send, "item")
+    while not sender.done():
+        with channel.locked():
+            time.sleep(0.001)  # so it only ever lets go of the GIL with the lock held
+    assert channel.recv() == "item"
 
 
 def test_a_send_inside_reaches_a_parked_receiver():

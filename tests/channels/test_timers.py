@@ -2,12 +2,14 @@ import asyncio
 import math
 import threading
 import weakref
+from unittest import mock
 
 import pytest
 
-from chankit import TimedOut, after, now, select, tick
+from chankit import TimedOut, after, go, now, select, tick
 from chankit._core.runtime import REAL
-from tests.channels.waits import each_receive, park
+from chankit._core.timer_heap import TimerHeap
+from tests.channels.waits import BLOCKING_RECEIVES, each, each_receive, entries, park
 from tests.support import auntil, until
 
 
@@ -58,6 +60,21 @@ def test_a_slow_reader_misses_ticks_and_the_rest_keep_to_the_grid(monkeypatch):
     assert ticker.recv_many(9) == [101]
     clock[0] = 106.25
     assert ticker.recv_many(9) == [106]
+
+
+@each("receive", BLOCKING_RECEIVES)
+def test_a_timer_thread_that_cannot_start_says_so_and_the_timer_still_works(receive, monkeypatch):
+    monkeypatch.setattr(REAL, "_timers", TimerHeap())
+    timer, refusal = after(3600), RuntimeError("can't start new thread")
+    with (
+        mock.patch.object(threading.Thread, "start", side_effect=refusal),
+        pytest.raises(RuntimeError, match="can't start new thread"),
+    ):
+        receive(timer)
+    assert entries(timer) == 0 and go(timer.stop).result(timeout=10) is None
+    parked = park(receive, timer)
+    timer.reset(0.001)
+    assert parked.result(timeout=10) <= now()
 
 
 def test_timers_need_no_thread_each_and_are_collected():

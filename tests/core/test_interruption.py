@@ -24,6 +24,7 @@ from chankit import (
     dump,
     go,
     select,
+    shielded,
     sleep,
 )
 from chankit._core.caller import current_strand
@@ -129,6 +130,26 @@ def test_ctrl_c_in_a_receive_never_loses_the_item_of_the_sender_that_it_admits(r
     at_every_point(scenario)
 
 
+@pytest.mark.parametrize("capacity", [0, 1])
+@pytest.mark.parametrize("sender", ["coroutine", "callback"])
+def test_ctrl_c_in_the_python_code_of_a_step_costs_an_iteration_nothing(sender, capacity):
+    def scenario(point):
+        channel, received = Channel(capacity), []
+        channel.send_many(["first"] * capacity)
+        if sender == "callback":
+            channel.enqueue_send("last", None, lambda action, item: True)
+        else:
+            park(lambda _: asyncio.run(channel.asend("last")), channel)
+        with suppress(KeyboardInterrupt), interrupted_at(point, ctrl_c) as struck:
+            for item in channel:
+                received.append(item)
+                break
+        assert received + drain(channel) == ["first"] * capacity + ["last"]
+        return struck
+
+    at_every_point(scenario)
+
+
 @pytest.mark.parametrize("peer", [Channel.recv, receive_on_a_loop])
 def test_ctrl_c_in_a_close_wakes_everyone_or_no_one(peer):
     def scenario(point):
@@ -224,6 +245,16 @@ def test_ctrl_c_around_a_locked_block_leaves_it_unlocked():
     at_every_point(scenario)
 
 
+def test_ctrl_c_around_a_shielded_block_leaves_no_shield():
+    def scenario(point):
+        with suppress(KeyboardInterrupt), interrupted_at(point, ctrl_c) as struck, shielded():
+            pass
+        assert current_strand().scope is None
+        return struck
+
+    at_every_point(scenario)
+
+
 def test_ctrl_c_does_not_make_a_cancellation_forgotten():
     def scenario(point):
         with Group() as group:
@@ -266,6 +297,19 @@ def test_ctrl_c_in_a_question_to_a_task_lets_it_finish():
         assert task.result(timeout=10) == "item"
         return struck
 
+    at_every_point(scenario)
+
+
+def test_ctrl_c_in_the_start_of_a_thread_comes_out_as_itself_and_strands_nothing():
+    def scenario(point):
+        group, before = Group(), set(threading.enumerate())
+        with suppress(KeyboardInterrupt), group, interrupted_at(point, ctrl_c, modules) as struck:
+            group.go(bool)
+        started = [thread for thread in set(threading.enumerate()) - before if thread.ident]
+        until(lambda: not any(thread.is_alive() for thread in started))
+        return struck
+
+    modules = "threading", "chankit._core.threads"
     at_every_point(scenario)
 
 

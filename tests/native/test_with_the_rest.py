@@ -1,15 +1,17 @@
 """Compiled channels in pipelines, and in the testing kit."""
 
 import asyncio
+import random
 
 import pytest
 from hypothesis import given
 
-from chankit import Channel, Group, Pipeline, Received, select
+from chankit import Channel, Group, Pipeline, Received, go, select
 from chankit.testing import Deadlock, Schedule, explore, schedules
 from tests.channels.waits import waiting
 from tests.native import stages
 from tests.native.stages import compiled, integers
+from tests.support import until
 
 
 @compiled
@@ -78,3 +80,13 @@ def test_time_is_virtual_and_a_hang_is_named():
         Schedule(seed=0).run(lambda: integers().recv(timeout=3600))
     with pytest.raises(Deadlock, match="samples"):
         Schedule(seed=0).run(lambda: integers(name="samples").recv())
+
+
+def test_a_select_locks_each_of_many_channels_once_in_any_order():
+    channels = [integers(1) for _ in range(2000)]
+    cases = random.Random(0).choices(channels, k=10_000)
+    for count in *range(1, 9), len(cases):
+        task = go(select, *cases[:count])
+        until(lambda count=count: cases[count - 1].stats().waiting_receivers)
+        cases[count - 1].send(count)
+        assert task.result().value == count

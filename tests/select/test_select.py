@@ -1,6 +1,11 @@
 import asyncio
+import dataclasses
+import itertools
 import math
+import pickle
+import pprint
 from collections import Counter
+from collections.abc import Hashable
 from concurrent.futures import Future
 
 import pytest
@@ -85,6 +90,28 @@ def test_exactly_one_case_happens_and_no_entry_stays():
     assert not b.can_send() and not c.can_recv()
     assert task.result() == Received(0, "taken")
     assert entries(a) == entries(b) == entries(c) == 0
+
+
+def test_a_callback_can_use_a_channel_that_a_waiting_select_has_passed():
+    def relay(action, item):
+        selects.append(task := go(select, b.sending("never"), a, biased=True, timeout=0))
+        until(lambda: task._begun)
+        return len(b) == 1
+
+    channels, selects = [Channel(1), Channel(1)], []
+    for a, b in itertools.permutations(channels):  # in one order, the select locks `b` first
+        b.send("full")
+        a.enqueue_recv(None, relay)
+        a.send("item")
+        assert selects.pop().result(timeout=10) == TimedOut() and b.recv() == "full"
+
+
+def test_outcomes_are_dataclasses():
+    outcome = Received("key", [1], "channel")
+    assert dataclasses.asdict(outcome) == {"key": "key", "value": [1], "channel": "channel"}
+    assert dataclasses.replace(outcome, value=2) == Received("key", 2) != Closed("key", 2)
+    assert pprint.pformat(Sent(1), width=1) == repr(Sent(1)) == "Sent(key=1, channel=None)"
+    assert pickle.loads(pickle.dumps(outcome)) == outcome and not isinstance(outcome, Hashable)
 
 
 def test_a_zero_timeout_is_atomic():

@@ -7,6 +7,7 @@ Between steps, counting only live entries:
 - the buffer is within the capacity. Items that were put back come on top of that, and first.
 """
 
+from cpython.list cimport PyList_GET_SIZE
 from cpython.pyport cimport PY_SSIZE_T_MAX
 
 from chankit._core import frames
@@ -348,6 +349,7 @@ cdef inline bint is_item(result) noexcept:
 
 
 @cython.final
+@cython.internal
 cdef class SendPort(Port):
     cpdef bint ready(self) except -1:
         cdef ChannelState state = <ChannelState>self.monitor

@@ -16,11 +16,21 @@ cdef class SendingCalls:
     @classmethod
     def __class_getitem__(cls, parameters):
         # Only to a type checker is this class generic. Its subclasses really are.
-        return cls if cls is SendingCalls else super(SendingCalls, cls).__class_getitem__(parameters)
+        if cls is SendingCalls:
+            return cls
+        return super(SendingCalls, cls).__class_getitem__(parameters)
 
     def send(self, item, *, timeout=None):
         """send($self, item, *, timeout=None)\n--\n
         Hand `item` to the oldest waiting receiver, else buffer it, else wait.
+
+        If it returns, the item was delivered. If it raises one of these, it was not.
+
+        Raises:
+            ChannelClosed: the channel is closed, or was closed during the wait.
+            TimeoutError: there was no room in time.
+            TypeError: the item is not of the channel's type.
+            Cancelled: the caller's task or group is cancelled.
         """
         cdef ChannelState state = state_of(self)
         seconds_of(timeout)
@@ -30,6 +40,9 @@ cdef class SendingCalls:
     def send_many(self, items, *, timeout=None):
         """send_many($self, items, *, timeout=None)\n--\n
         Send `items` in order, as many at a time as there is room for.
+
+        They are all read and checked before any is sent. `timeout` is for the whole call. If it
+        is cut short, the exception's `sent` says how many went.
         """
         BatchSend(state_of(self), items, timeout).run()
 
@@ -44,6 +57,11 @@ cdef class ReceivingCalls(Selectable):
     def recv(self, *, timeout=None):
         """recv($self, *, timeout=None)\n--\n
         Take the oldest item, waiting for one if need be. A call that raises has taken nothing.
+
+        Raises:
+            ChannelClosed: the channel is closed and drained.
+            TimeoutError: no item came in time.
+            Cancelled: the caller's task or group is cancelled.
         """
         return receive(state_of(self), timeout, "recv")
 
@@ -76,6 +94,7 @@ cdef object own_recv(end):
 
 
 @cython.final
+@cython.internal
 cdef class Items:
     """Yields a channel's items until it is closed and drained. A close with an error raises."""
 

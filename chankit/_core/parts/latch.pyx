@@ -51,6 +51,7 @@ cdef class Latch(Monitor):
 
 
 @cython.final
+@cython.internal
 cdef class LatchPort(Port):
     cpdef bint ready(self) except -1:
         return system.load(&(<Latch>self.monitor).raised)

@@ -193,6 +193,7 @@ cdef int see_off(Entry newest, error) except -1:
 
 
 @cython.final
+@cython.internal
 cdef class Loan:
     """The context manager of `locked()`. Ctrl-C cannot come between its steps and the block."""
 

@@ -5,7 +5,7 @@
 - What fails for want of memory has changed nothing, and nothing here runs Python code.
 """
 
-from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE, PyList_SET_ITEM
+from cpython.list cimport PyList_GET_ITEM, PyList_SET_ITEM
 from cpython.ref cimport Py_INCREF
 from cpython.sequence cimport PySequence_Fast_ITEMS
 
@@ -15,6 +15,7 @@ cdef enum:
 
 
 @cython.final
+@cython.internal
 cdef class Ring:
     cdef list slots
     cdef Py_ssize_t size, head
@@ -52,7 +53,9 @@ cdef class Ring:
         system.store(&self.count, self.count - count)
         return 0
 
-    cdef void trade(self, Py_ssize_t place, list items, Py_ssize_t start, Py_ssize_t count) noexcept:
+    cdef void trade(
+        self, Py_ssize_t place, list items, Py_ssize_t start, Py_ssize_t count
+    ) noexcept:
         """Swap a run of slots with a run of `items`. No count of references changes."""
         cdef PyObject **ours = PySequence_Fast_ITEMS(self.slots)
         cdef PyObject **theirs = PySequence_Fast_ITEMS(items) + start

@@ -179,9 +179,9 @@ cdef int by_address(const void *a, const void *b) noexcept nogil:
 
 cdef inline Py_ssize_t random_below(Py_ssize_t count) noexcept:
     """From Knuth's linear congruential generator, whose high bits are the good ones."""
-    cdef uint64_t state = system.this_thread.chance * 6364136223846793005ULL + 1442695040888963407ULL
-    system.this_thread.chance = state
-    return (state >> 32) * <uint64_t>count >> 32
+    cdef uint64_t *state = &system.this_thread.chance
+    state[0] = state[0] * 6364136223846793005ULL + 1442695040888963407ULL
+    return (state[0] >> 32) * <uint64_t>count >> 32
 
 
 def seed_choices(uint64_t seed):

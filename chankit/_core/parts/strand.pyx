@@ -72,6 +72,7 @@ cdef class StrandBase:
 
 @cython.final
 @cython.no_gc
+@cython.internal
 cdef class Lease:
     """Keeps a thread's strand alive for as long as the thread has a Python state."""
 
