@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 from numba import njit
 
+import chankit
 from benchmarks.harness import Row, figure, interleave, main, ratio
 from chankit import Group, native
 from chankit.native import NativeChannel
@@ -193,6 +194,19 @@ def crowded() -> Iterator[Row]:
     yield ratio("compiled, 16x16 threads", "its own 1x1", one, many, at_least=1 / 3, note=note)
 
 
+def wide_select() -> Iterator[Row]:
+    """From Python, selects over idle compiled channels that time out after a microsecond."""
+
+    def select_over(cases: int) -> Callable[[], bool]:
+        channels = [NativeChannel(of="int64") for _ in range(cases)]
+        calls = range(10_000 // cases)
+        return lambda: all(chankit.select(*channels, timeout=1e-6).key is None for _ in calls)
+
+    few, many = interleave({"few": select_over(1000), "many": select_over(10_000)}, bool).values()
+    work = "select's time per case, 10,000 compiled channels"
+    yield ratio(work, "1,000 channels", many, few, at_most=1.5)
+
+
 def parked() -> Iterator[Row]:
     """The process's CPU time over two seconds in which a compiled receiver is parked."""
     channel = NativeChannel(CAPACITY, of="int64")
@@ -207,4 +221,4 @@ def parked() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    main(buffered, select, rendezvous, batches, crowded, parked)
+    main(buffered, select, rendezvous, batches, crowded, wide_select, parked)

@@ -7,6 +7,7 @@ import math
 import re
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import threading
@@ -98,20 +99,21 @@ def speed() -> Iterator[Row]:
 # What turns the package into one with no seam. The `alert` that each call reads stays, since
 # cancellation needs it.
 _WITHOUT_SEAM = {
-    r"\b[\w.]*runtime\.simulated\b": "False",
+    r"(?<![\w.])(strand|(\w+\.)?runtime)\.simulated\b": "False",
     r"(?m)^( +)(self\.runtime\.switch|(strand\.)?visit|self\._runtime\.expect)\(.*$": r"\1pass",
-    r"strand\.runtime\.thread_waiter\(": "ThreadWaiter(",
-    r"(from seamless\._core\.waiter import ABANDONED.*)": r"\1, ThreadWaiter",
 }
 
 
 @contextmanager
 def _copy(name: str, edits: dict[str, str]) -> Iterator[ModuleType]:
-    """Chankit under another name, with each pattern of `edits` replaced."""
+    """Chankit under another name, with each pattern of `edits` replaced, and built afresh."""
     with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, name)
-        shutil.copytree(chankit.__path__[0], copy, ignore=shutil.ignore_patterns("__pycache__"))
-        sources = {path: path.read_text("utf-8") for path in copy.rglob("*.py")}
+        package = Path(chankit.__path__[0])
+        built = shutil.ignore_patterns("__pycache__", "*.so", "*.pyd")
+        shutil.copytree(package, Path(folder, name), ignore=built)
+        shutil.copy(package.parent / "setup.py", folder)
+        paths = [*Path(folder).rglob("*.py"), *Path(folder).rglob("*.pyx")]
+        sources = {path: path.read_text("utf-8") for path in paths}
         for pattern, replacement in {r"\bchankit\b": name, **edits}.items():
             edited = {path: re.sub(pattern, replacement, text) for path, text in sources.items()}
             if edited == sources:
@@ -119,6 +121,9 @@ def _copy(name: str, edits: dict[str, str]) -> Iterator[ModuleType]:
             sources = edited
         for path, text in sources.items():
             path.write_text(text, "utf-8")
+        subprocess.run(
+            [sys.executable, "setup.py", "-q", "build_ext", "-i"], cwd=folder, check=True
+        )
         sys.path.insert(0, folder)
         try:
             yield importlib.import_module(name)
@@ -186,7 +191,7 @@ def _median_ratio(ours: list[float], theirs: list[float]) -> tuple[float, float,
 def seam() -> Iterator[Row]:
     """Time with nothing simulated, over that of a copy of chankit with the seam cut out.
 
-    The copy has no switch points and no tests of `simulated`, and makes its waiters directly.
+    The copy has no switch points and no tests of `simulated`.
     A machine's speed drifts by far more than 3%, but little within milliseconds. So the figure is
     the median ratio within 300 rounds that short, and the spread is its 95% confidence interval.
     The control is a copy with nothing cut, which shows the method's own error.
