@@ -1,6 +1,7 @@
 """What tests of every part share."""
 
 import asyncio
+import gc
 import itertools
 import subprocess
 import sys
@@ -42,11 +43,13 @@ def frequent_switches():
 def calls_made_by(work):
     """How many functions this thread calls in `work()`, whatever the load on the machine."""
     count = itertools.count()
+    gc.disable()  # or finalizers of other tests' garbage would count
     sys.setprofile(lambda frame, event, argument: next(count))
     try:
         work()
     finally:
         sys.setprofile(None)
+        gc.enable()
     return next(count)
 
 

@@ -47,7 +47,7 @@ class CoroutineStrand(Strand):
         self.mailbox = mailbox_of(self.loop)
         self.call_soon = self.mailbox.post_alone if self.simulated else self.mailbox.post
         self._host = host
-        self._task = weakref.KeyedRef(task, _forget_guest, (host.guests, id(task)))
+        self._task = weakref.KeyedRef(task, _forget_guest, (host.guests, host.alerted, id(task)))
         self._delivered: CancelScope | None = None  # the last cause that the task was told of
         self._requests = 0  # our own calls of Task.cancel(), not yet withdrawn
         self._debt: _Debt | None = None
@@ -132,8 +132,9 @@ class CoroutineStrand(Strand):
 
 
 def _forget_guest(reference: Any) -> None:
-    guests, key = reference.key
+    guests, alerted, key = reference.key
     guests.pop(key, None)
+    alerted.discard(key)
 
 
 class Ledger:

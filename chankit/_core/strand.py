@@ -4,23 +4,15 @@ from __future__ import annotations
 
 import sys
 import threading
-import weakref
 from collections.abc import Iterable, Sequence
 from types import FrameType
-from typing import Any, Final, Protocol
+from typing import Protocol
 
-from chankit._core.compiled import Monitor, Operation, StrandBase, running_loop
+from chankit._core.compiled import Monitor, StrandBase
 from chankit._core.errors import Cancelled
-from chankit._core.frames import Place, outwards, users_place
+from chankit._core.frames import outwards
 from chankit._core.runtime import Runtime
 from chankit._core.scope import CancelScope
-
-_ASYNC_FORMS: Final = {
-    "for": "`async for`",
-    "wait": "the call's async form, such as `await task`",
-}
-
-_warned_of: weakref.WeakKeyDictionary[Any, set[Place | None]] = weakref.WeakKeyDictionary()
 
 
 class Shadow(Protocol):
@@ -124,20 +116,6 @@ class Strand(StrandBase):
     def suspension(self, verb: str) -> object:
         """How one wait of a coroutine sleeps and is woken."""
         raise RuntimeError(f"{verb} can be awaited only in an asyncio task")
-
-    def warn_of_frozen_loop(self, operation: Operation) -> None:
-        """A blocking call has held up this thread's event loop. Say so, once for each line."""
-        import logging  # asyncio has loaded it
-
-        place = users_place(outwards(sys._getframe()))
-        if place not in (warned := _warned_of.setdefault(running_loop(), set())):
-            warned.add(place)
-            logging.getLogger("chankit").warning(
-                "%s%s has blocked its event loop for a second. In a coroutine, use %s",
-                operation,
-                " at {}:{}".format(*place) if place else "",
-                _ASYNC_FORMS.get(operation.call, f"`await a{operation.call}(...)`"),
-            )
 
     def name(self) -> str:
         raise NotImplementedError

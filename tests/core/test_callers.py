@@ -78,11 +78,15 @@ def warnings_in(caplog):
 
 
 def test_a_blocking_call_in_a_coroutine_is_logged_once_with_its_line_and_goes_on(caplog):
+    def poll(channel):
+        while select(channel, timeout=0.1).channel is None:
+            pass
+
     calls = {
         "`await arecv(...)`": lambda channel: channel.recv(),
         "`await arecv_many(...)`": lambda channel: channel.recv_many(1),
         "`async for`": lambda channel: next(iter(channel)),
-        "`await aselect(...)`": lambda channel: select(channel),
+        "`await aselect(...)`": poll,
         "`await asend(...)`": lambda channel: channel.send(0),
         "`await asend_many(...)`": lambda channel: channel.send_many([0]),
         "`await task`": lambda channel: go(channel.recv).result(),
@@ -93,18 +97,24 @@ def test_a_blocking_call_in_a_coroutine_is_logged_once_with_its_line_and_goes_on
         call(channel)
         return "went on"
 
+    async def lets_the_loop_run():
+        for _ in range(12):
+            sleep(0.1)
+            await asyncio.sleep(0)
+
     channels = [Channel() for _ in calls] + [NativeChannel(of="int64")]
     mistakes = [*calls.values(), calls["`await arecv(...)`"]]
     with caplog.at_level(logging.WARNING), Group() as group:
         tasks = [group.go(asyncio.run, each) for each in map(mistaken, mistakes, channels)]
-        innocent = group.go(select, Channel(), timeout=1.1)
+        group.go(select, Channel(), timeout=1.1)
+        innocent = group.go(asyncio.run, lets_the_loop_run())
         until(lambda: len(warnings_in(caplog)) == len(tasks) and innocent.done())
         for channel in channels:
             select(channel, channel.sending(0), timeout=0)
     assert [task.result() for task in tasks] == ["went on"] * len(tasks)
     assert len(warnings := warnings_in(caplog)) == len(tasks)
     for advice, call in calls.items():
-        place = f"{__file__}:{inspect.getsourcelines(call)[1]} "
+        place = f"{__file__}:{inspect.getsourcelines(call)[1] + (call is poll)} "
         assert any(place in warning and warning.endswith(advice) for warning in warnings)
 
 

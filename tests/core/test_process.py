@@ -36,6 +36,13 @@ def test_names_that_load_on_first_use_are_the_same_whatever_loads_first(first):
     assert finished.stdout == "True True\n", finished.stderr
 
 
+def test_a_clone_whose_core_is_not_built_says_so():
+    finished = run_python(
+        "import sys; sys.modules['chankit._core.compiled'] = None; import chankit"
+    )
+    assert "compiled core is not built" in finished.stderr.splitlines()[-1]
+
+
 def test_a_finalizer_can_shield_its_clean_up_when_nothing_can_be_imported_any_more():
     finished = run_python("""
         import chankit

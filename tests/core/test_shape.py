@@ -6,10 +6,11 @@ import inspect
 import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
-from chankit import Channel
+from chankit import Channel, go
 from tests.support import ROOT, calls_made_by
 
 CORE = ROOT / "chankit" / "_core"
@@ -48,5 +49,5 @@ def test_a_transfer_runs_no_python_code():
         list(zip(range(count), channel, strict=False))
 
     channel = Channel[int](200)
-    transfer(1)
-    assert calls_made_by(lambda: transfer(1)) == calls_made_by(lambda: transfer(100))
+    counts = go(lambda: [calls_made_by(partial(transfer, count)) for count in (1, 1, 100)]).result()
+    assert counts[1] == counts[2]

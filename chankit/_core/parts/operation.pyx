@@ -6,11 +6,10 @@
   undone: Ctrl-C then comes out anyway, and asyncio's cancellation waits for the next `await`.
 """
 
-from chankit._core import errors
+from chankit._core import errors, frozen_loop
 
 cdef object checked_seconds = errors.checked_seconds
 
-cdef int64_t FROZEN_AFTER = 1_000_000_000  # nanoseconds that a call may block an event loop
 cdef int64_t LONGEST_NAP = 3600 * <int64_t>1_000_000_000
 
 
@@ -33,7 +32,7 @@ cdef class Operation(Waiter):
     """
 
     cdef readonly str verb
-    cdef readonly str call  # how the user spelled it, which may say more than `verb`
+    cdef str call  # how the user spelled it, which may say more than `verb`
     cdef readonly list ports
     cdef readonly object scope  # the cancel scope that it waits under
     cdef double timeout
@@ -163,15 +162,14 @@ cdef class Operation(Waiter):
         cdef int64_t nap, start = system.nanoseconds(), slept = 0
         cdef int64_t duration = <int64_t>min(self.timeout * 1e9 + 1, <double>NEVER)
         cdef int64_t longest_nap = SIGNAL_INTERVAL if strand.on_main_thread else LONGEST_NAP
-        cdef bint freezes_a_loop = self.cancellable and running_loop() is not None
+        loop = running_loop() if self.cancellable else None
+        cdef int64_t warn_after = NEVER if loop is None else frozen_loop.patience_left(loop)
         cdef bint spins, woken
         while slept < duration:
-            if freezes_a_loop and slept >= FROZEN_AFTER:
-                freezes_a_loop = False
-                strand.warn_of_frozen_loop(self)
-            nap = min(duration - slept, longest_nap)
-            if freezes_a_loop:
-                nap = min(nap, FROZEN_AFTER - slept)
+            if slept >= warn_after:
+                warn_after = NEVER
+                frozen_loop.warn(loop, self, self.call)
+            nap = min(duration - slept, warn_after - slept, longest_nap)
             if self.sleeper is None:
                 spins = slept == 0 and len(self.ports) > 0 and is_worth_spinning(nap)
                 woken = wait_at(&self.gate, start + slept + nap, spins)
