@@ -8,7 +8,7 @@ import sys
 import tracemalloc
 import weakref
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 
@@ -89,7 +89,9 @@ def put_back(item):
         task.cancel()
         await channel.arecv()
 
-    asyncio.run(main())
+    # Not `asyncio.run`, whose handling of signals leaves strings in Python's cache of attributes.
+    with closing(asyncio.new_event_loop()) as loop:
+        loop.run_until_complete(main())
 
 
 USES = [
