@@ -17,8 +17,9 @@ _mailboxes: weakref.WeakValueDictionary[int, Mailbox] = weakref.WeakValueDiction
 class Mailbox:
     """Wakes its loop once for all the callbacks that come before the loop gets to them.
 
-    A poster adds its callback and then reads `_announced`. The loop lowers that and then reads the
-    callbacks. One sees the other, so there is no lock, and a signal handler may post.
+    A poster adds its callback, and then wakes the loop unless this `_round` has been announced.
+    The loop begins a new round and then reads the callbacks. One sees the other, so there is no
+    lock. A round counts as announced only afterwards, so a signal handler may post, and then wait.
 
     Attributes:
         is_closed: says whether the loop is. For asyncio's and uvloop's, it runs no Python code.
@@ -27,8 +28,11 @@ class Mailbox:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._callbacks: deque[Callback] = deque()
-        self._announced = False
+        self._round, self._announced = object(), object()
+        self._queue: Callable[[Callback], object] = loop.call_soon_threadsafe
         self.is_closed: Callable[[], bool] = loop.is_closed
+        if isinstance(loop, asyncio.BaseEventLoop):
+            self._queue = functools.partial(loop._call_soon, args=(), context=None)  # type: ignore[attr-defined]
         if type(loop).is_closed is asyncio.BaseEventLoop.is_closed:
             self.is_closed = functools.partial(getattr, loop, "_closed")
 
@@ -46,18 +50,20 @@ class Mailbox:
             self._loop.call_soon_threadsafe(callback)
 
     def _announce(self) -> None:
-        if self._announced:
+        if (round_ := self._round) is self._announced:
             return
         try:
-            self._announced = True
+            # Twice, with one wake-up. Ctrl-C can make a loop drop a callback, and if that were
+            # the only one, nobody would ever announce another round.
+            self._queue(self._deliver)
             self._loop.call_soon_threadsafe(self._deliver)
-        except BaseException as error:
-            self._announced = False  # after Ctrl-C, the poster comes again
-            if not (isinstance(error, RuntimeError) and self.is_closed()):
+            self._announced = round_
+        except RuntimeError:
+            if not self.is_closed():
                 raise
 
     def _deliver(self) -> None:
-        self._announced, callbacks = False, self._callbacks
+        self._round, callbacks = object(), self._callbacks
         try:
             for _ in range(len(callbacks)):
                 callbacks[0]()  # each is safe to repeat, so it stays until it has surely run

@@ -136,6 +136,12 @@ class ThreadStrand(Strand):
         super().__init__(runtime)
         self.thread = threading.current_thread()
 
+    def rescoped(self) -> None:
+        # Even if it is not cancelled: then each asyncio task that runs under its scope becomes a
+        # guest at its first call, and a later cancellation can find it.
+        self.alert = True
+        super().rescoped()
+
     def poke(self) -> None:
         super().poke()
         for guest in self.guests.copy().values():  # a group around asyncio.run() reaches inside
@@ -146,7 +152,7 @@ class ThreadStrand(Strand):
         for key in self.alerted.copy():
             if (strand := self if key is None else self.guests.get(key)) is None:
                 self.alerted.discard(key)
-            else:
+            elif strand is not self or self.scope is None:
                 strand.review()
 
     def name(self) -> str:

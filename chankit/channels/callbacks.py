@@ -28,12 +28,12 @@ _UNHASHABLE: Final = object()
 class _CallbackEntry(Entry):
     """It calls back once, under the channel's lock."""
 
-    __slots__ = ("_answer", "_callback", "_called", "_owners", "key", "owner", "side")
+    __slots__ = ("_answer", "_callback", "_called", "_owners", "keys", "owner", "side")
 
     def __init__(
         self, owners: _Owners, side: ChannelAction, owner: object, callback: Callback, item: Any
     ) -> None:
-        self.item, self.side, self.owner, self.key = item, side, owner, _key_of(owner)
+        self.item, self.side, self.owner, self.keys = item, side, owner, _keys_of(owner)
         self._owners = weakref.ref(owners)  # or only the collector could free a channel's items
         self._callback = callback
         self._called = False
@@ -55,8 +55,6 @@ class _CallbackEntry(Entry):
         return bool(self._answer) if self._called else self._call(ChannelAction.SEND)
 
     def _call(self, action: ChannelAction) -> bool:
-        if (owners := self._owners()) is not None:
-            owners.remove(self)
         try:
             with shielded():  # our caller's cancellation is none of the owner's business
                 self._called = True
@@ -66,6 +64,9 @@ class _CallbackEntry(Entry):
             self._answer = False
             current_strand().runtime.report(f"the channel callback of {self.owner!r}", error)
             return False
+        finally:
+            if self._called and (owners := self._owners()) is not None:
+                owners.remove(self)
 
 
 class _Owners:
@@ -75,32 +76,35 @@ class _Owners:
         self._entries: dict[object, dict[_CallbackEntry, None]] = {}
 
     def add(self, entry: _CallbackEntry) -> None:
-        self._entries.setdefault(entry.key, {})[entry] = None
+        for key in entry.keys:
+            self._entries.setdefault(key, {})[entry] = None
 
     def remove(self, entry: _CallbackEntry) -> None:
-        if (entries := self._entries.get(entry.key)) is not None:
-            entries.pop(entry, None)
-            if not entries:
-                del self._entries[entry.key]
+        for key in entry.keys:
+            if (entries := self._entries.get(key)) is not None:
+                entries.pop(entry, None)
+                if not entries:
+                    del self._entries[key]
 
     def entries_of(self, owner: object) -> list[_CallbackEntry]:
         # An owner with no hash may equal any other.
-        key = _key_of(owner)
-        keys = list(self._entries) if key is _UNHASHABLE else [key, _UNHASHABLE]
-        found = [entry for key in keys for entry in self._entries.get(key, ())]
+        keys = _keys_of(owner)
+        places = list(self._entries) if _UNHASHABLE in keys else [*keys, _UNHASHABLE]
+        found = {entry: None for key in places for entry in self._entries.get(key, ())}
         return [entry for entry in found if entry.owner is owner or entry.owner == owner]
 
 
-def _key_of(owner: object) -> object:
+def _keys_of(owner: object) -> tuple[object, object]:
+    """Its identity, in case its hash changes, and its hash."""
     try:
-        return hash(owner)
-    except TypeError:
-        return _UNHASHABLE
+        return id(owner), hash(owner)
+    except Exception:
+        return id(owner), _UNHASHABLE
 
 
 def enqueue(
     state: ChannelState, side: ChannelAction, owner: object, callback: Callback, item: Any
-) -> None:
+) -> object:
     """A step. If the operation could happen now, call back at once."""
     if not callable(callback):
         raise TypeError(f"callback must be callable, not {callback!r}")
@@ -108,6 +112,7 @@ def enqueue(
         state.owners = _Owners()
     state.owners.add(entry := _CallbackEntry(state.owners, side, owner, callback, item))
     state.enqueue_send(entry) if side is ChannelAction.SEND else state.enqueue_recv(entry)
+    return entry  # so that its item outlives the step
 
 
 def withdraw(state: ChannelState, owner: object, side: ChannelAction | None) -> None:

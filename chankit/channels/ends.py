@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeGuard, TypeVar
+from typing import Any, Generic, Self, TypeGuard, TypeVar
 
 from chankit._core.caller import visit
 from chankit._core.compiled import (
@@ -33,9 +33,6 @@ class _End:
     """What both ends can tell. None of it waits for a sender or a receiver."""
 
     _state: ChannelState
-
-    if not TYPE_CHECKING:  # the compiled bases' own suits only a class that names them first
-        __new__ = object.__new__
 
     @classmethod
     def _over(cls, state: ChannelState) -> Self:

@@ -14,7 +14,9 @@ Case: TypeAlias = Union[Selectable, "Future[Any]", None]
 
 
 def port_of(key: object, case: Any) -> Port:
-    """The port of a case that is not `Selectable`, since its class is not ours."""
+    """The port of a case that the core does not know by its class."""
+    if isinstance(case, Selectable):  # a proxy for one
+        return case._port()
     # There is no future before its module is loaded, and that is slow.
     future_class: Any = getattr(sys.modules.get("concurrent.futures"), "Future", ())
     if isinstance(case, future_class):

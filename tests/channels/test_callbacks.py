@@ -1,3 +1,6 @@
+import dataclasses
+import weakref
+
 import pytest
 
 from chankit import Channel, Group, go
@@ -129,3 +132,26 @@ def test_no_number_of_interrupted_callbacks_leaves_the_channel_locked():
     with pytest.raises(KeyboardInterrupt):
         channel.close()
     assert go(len, channel).result(timeout=10) == 0 and receiver.result(timeout=10)
+
+
+def test_withdraw_finds_an_owner_whose_hash_changes_or_fails():
+    @dataclasses.dataclass(unsafe_hash=True)
+    class Counter:
+        count: int
+
+    channel, owners = Channel(), [Counter(0), memoryview(bytearray(1))]
+    for owner in owners:
+        channel.enqueue_recv(owner, Listener())
+    owners[0].count += 1
+    for left, owner in zip((1, 0), owners, strict=True):
+        channel.withdraw(owner)
+        assert entries(channel) == left
+
+
+def test_an_item_that_a_callback_takes_at_once_is_released_outside_the_lock():
+    channel, seen = Channel(1), []
+    channel.send(item := Listener())
+    weakref.finalize(item, lambda: seen.append(len(channel)))
+    del item
+    channel.enqueue_recv("me", lambda action, item: True)
+    assert seen == [0]

@@ -96,3 +96,31 @@ def test_a_zero_timeout_still_times_out():
 def test_a_group_cannot_be_entered_inside():
     with Channel().locked(), pytest.raises(RuntimeError, match="inside locked"), Group():
         pass
+
+
+def test_a_long_line_for_the_lock_does_not_starve_the_main_thread():
+    def take_turns():
+        while not channel.closed:
+            with channel.locked():
+                turns.append(None)
+                time.sleep(0.01)  # the line then takes longer than the main thread naps
+
+    channel, turns = Channel(), []
+    with Group() as group, channel:
+        for _ in range(16):
+            group.go(take_turns)
+        until(lambda: turns)
+        before = len(turns)
+        len(channel)
+        assert len(turns) - before < 200
+
+
+def test_it_is_a_decorator_too():
+    channel = Channel(2)
+
+    @channel.locked()
+    def refused():
+        with pytest.raises(RuntimeError, match="inside locked"):
+            sleep(1)
+
+    refused(), refused()

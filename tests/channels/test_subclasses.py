@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from chankit import Channel, Receiver, Sender
+from chankit import Channel, Receiver, Sender, select
 
 T = TypeVar("T")
 
@@ -61,3 +61,20 @@ def test_a_channel_that_was_never_initialised_is_an_error_and_no_crash():
     channel._state = None
     with pytest.raises(TypeError):
         channel.recv()
+
+
+def test_a_mixin_takes_part_in_creating_it():
+    class Tagged:
+        def __new__(cls, *args):
+            (new := super().__new__(cls)).tag = "tagged"
+            return new
+
+    assert type("Mixed", (Channel, Tagged), {})(1).tag == "tagged"
+
+
+def test_a_proxy_is_a_case_and_an_iterator_can_be_closed():
+    channel = Channel(2)
+    channel.send_many("ab")
+    assert select(weakref.proxy(channel)).value == "a"
+    (items := iter(channel)).close()
+    assert (list(items), len(channel)) == ([], 1)

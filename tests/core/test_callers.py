@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from chankit import Cancelled, Channel, Group, go, select, sleep
-from chankit._core.caller import current_strand
+from chankit._core.caller import all_strands, current_strand
 from chankit.native import NativeChannel
 from tests.channels.waits import BLOCKING_SENDS, each, waiting
 from tests.support import auntil, until
@@ -144,3 +144,35 @@ def test_a_loop_is_woken_once_for_all_its_coroutines(ending):
         return wake.call_count
 
     assert asyncio.run(main()) == 1
+
+
+def test_a_task_around_a_loop_cancels_the_awaits_of_each_coroutine_that_made_a_call():
+    async def wait(calls):
+        for _ in range(calls):
+            await log.asend(None)
+        await asyncio.Event().wait()
+
+    async def main():
+        await asyncio.wait([asyncio.create_task(wait(calls)) for calls in (1000, 1)])
+
+    log = Channel(1001)
+    task = go(asyncio.run, main())
+    until(lambda: len(log) == 1001)
+    task.cancel()
+    assert task.exception(timeout=10) is None  # every coroutine ended, so `main` returned
+
+
+def test_a_finalizer_that_sends_as_its_thread_ends_leaves_no_strand():
+    class Lease:
+        def __del__(self):
+            pool.send("connection")
+
+    def work():
+        local.lease = Lease()
+        sleep(0)
+
+    pool, local, before = Channel(1), threading.local(), set(all_strands())
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
+    assert pool.recv(timeout=10) == "connection"
+    until(lambda: set(all_strands()) <= before | {current_strand()})

@@ -9,7 +9,8 @@ import itertools
 import signal
 import sys
 import threading
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
 from unittest import mock
 
 import pytest
@@ -21,6 +22,7 @@ from chankit import (
     Group,
     Receiver,
     Sender,
+    after,
     dump,
     go,
     select,
@@ -28,6 +30,7 @@ from chankit import (
     sleep,
 )
 from chankit._core.caller import current_strand
+from chankit._core.frames import outwards
 from chankit._core.runtime import Runtime
 from chankit.channels import ChannelHolder
 from tests.channels.waits import BLOCKING_RECEIVES, BLOCKING_SENDS, each, entries, park, waiting
@@ -371,3 +374,99 @@ def test_ctrl_c_cancels_a_group_and_comes_out_as_itself(where):
             select(Channel())
     presser.join()
     assert task.cancelled() and entries(channel) == 0
+
+
+def test_ctrl_c_in_a_send_leaves_a_callback_called_or_withdrawable():
+    def scenario(point):
+        channel, heard = Channel(2), []
+        channel.enqueue_recv("me", lambda action, item: not heard.append(item))
+        with suppress(KeyboardInterrupt), interrupted_at(point, ctrl_c) as struck:
+            channel.send("early")
+        channel.withdraw("me")
+        channel.send("late")
+        assert "late" not in heard
+        return struck
+
+    at_every_point(scenario)
+
+
+def test_a_select_sees_a_future_that_a_handler_finishes_at_any_point():
+    def scenario(point):
+        future, idle = Future(), Channel()
+        bystander = park(select, idle, future)
+        with interrupted_at(point, lambda: future.set_result(None)) as struck:
+            select(future, after(3600), timeout=0)
+        if not struck:
+            future.set_result(None)
+        assert bystander.result(timeout=10).value is future
+        return struck
+
+    at_every_point(scenario)
+
+
+def test_a_loop_that_ctrl_c_stopped_as_it_was_woken_can_be_woken_again():
+    def scenario(point):
+        channel = Channel()
+        with closing(asyncio.new_event_loop()) as loop:
+            tasks = [loop.create_task(channel.arecv()) for _ in range(2)]
+            loop.run_until_complete(asyncio.sleep(0))
+            channel.send("first")
+            loop.stop()  # after one turn
+            modules = "chankit._core.mailbox", "asyncio.events"
+            with (
+                suppress(KeyboardInterrupt),
+                interrupted_at(point, in_a_handle, modules) as struck,
+            ):
+                loop.run_forever()
+            channel.send("second")
+            done = loop.run_until_complete(asyncio.wait_for(asyncio.gather(*tasks), 10))
+        assert done == ["first", "second"]
+        return struck
+
+    def in_a_handle():
+        # Elsewhere it could break the loop itself, or the future that is scheduling its task.
+        names = [frame.f_code.co_name for frame in outwards(sys._getframe())]
+        if "_run" in names and "_resolve" not in names:
+            raise KeyboardInterrupt
+
+    at_every_point(scenario)
+
+
+def test_a_handler_can_wait_for_a_coroutine_while_it_interrupts_the_waking_of_its_loop():
+    async def echo():
+        async for item in questions:
+            await answers.asend(item)
+
+    def handler():
+        questions.send("ping", timeout=10)
+        assert answers.recv(timeout=10) == "ping"
+
+    def scenario(point):
+        receiver = go(channel.arecv)
+        until(lambda: waiting(channel) and waiting(questions))
+        with interrupted_at(point, handler) as struck:
+            channel.send("item")
+        assert receiver.result(timeout=10) == "item"
+        return struck
+
+    channel, questions, answers = Channel(), Channel(), Channel()
+    with questions:
+        go(echo)
+        at_every_point(scenario)
+
+
+@on_the_main_thread
+def test_a_cancellation_during_a_handlers_shielded_wait_ends_the_interrupted_one():
+    def handler(*_):
+        with shielded():
+            go(lambda: (until(lambda: waiting(inner)), group.cancel(), inner.send(None)))
+            inner.recv()
+
+    outer, inner, previous = Channel(), Channel(), signal.signal(signal.SIGINT, handler)
+    try:
+        with Group() as group, pytest.raises(Cancelled):
+            presser = press_ctrl_c_when(main_thread_is_parked)
+            outer.recv(timeout=30)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    presser.join()

@@ -7,6 +7,8 @@
   `__next__` and the store to the loop's variable.
 """
 
+from cpython.object cimport PyTypeObject
+
 
 cdef inline ChannelState state_of(end):
     return <ChannelState?>end._state
@@ -84,6 +86,19 @@ cdef class ReceivingCalls(Selectable):
         return state_of(self).receiving()
 
 
+cdef int leave_creation_to_object(type cls) except -1:
+    """Cython's own `__new__` would hide a mixin's, and suits only a class that names it first."""
+    cdef PyTypeObject *fields = <PyTypeObject *>cls
+    fields.tp_new = (<PyTypeObject *>object).tp_new
+    del (<dict>fields.tp_dict)["__new__"]
+    system.type_modified(fields)
+    return 0
+
+
+leave_creation_to_object(Selectable)
+leave_creation_to_object(SendingCalls)
+leave_creation_to_object(ReceivingCalls)
+
 cdef object compiled_recv = ReceivingCalls.recv
 
 
@@ -103,6 +118,9 @@ cdef class Items:
 
     def __iter__(self):
         return self
+
+    def close(self):
+        system.store(&self.over, True)
 
     def __next__(self):
         PyErr_CheckSignals()  # else nothing could end `list(channel)` while items keep coming

@@ -10,6 +10,8 @@
 
 from cpython.version cimport PY_VERSION_HEX
 
+import functools
+
 cdef enum Tenure:
     FOR_A_STEP
     LENT
@@ -216,6 +218,14 @@ cdef class Loan:
 
     def __exit__(self, kind, error, traceback):
         self.end()
+
+    def __call__(self, function):
+        """As a decorator, lock for each call."""
+        @cython.binding(True)
+        def locked(*args, **kwargs):
+            with Loan(self.monitor):
+                return function(*args, **kwargs)
+        return functools.wraps(function)(locked)
 
     def __del__(self):
         self.end()

@@ -153,7 +153,9 @@ cdef class Operation(Waiter):
             else:
                 self.sleep(strand)
         finally:
-            strand.park(interrupted)
+            strand.swap_waiter(interrupted)
+            if interrupted is not None:  # a cancellation may have found only the handler's wait
+                strand.cancel_waiter()
         return 0
 
     @cython.final

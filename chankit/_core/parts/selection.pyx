@@ -89,11 +89,14 @@ cdef class Selection(Operation):
         finally:
             for port in self.ports:
                 monitor = (<Port>port).monitor
-                raised = monitor.settle_regardless()
-                if raised is not None:
-                    error = raised
-                departed = monitor.hand_on_departed(departed)
-            self.unlock_all(self.lock_count, -1)
+                if is_mine(&monitor.lock):  # unless an earlier case had it too
+                    # Each is unlocked as soon as it has settled. Python in the next one's `settle`
+                    # could otherwise set a latch that would never settle again.
+                    raised = monitor.settle_regardless()
+                    departed = monitor.hand_on_departed(departed)
+                    unlock(&monitor.lock)
+                    if raised is not None:
+                        error = raised
             see_off(departed, error)
 
     cdef int lock_all(self) except -1:

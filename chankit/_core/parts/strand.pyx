@@ -14,7 +14,7 @@ cdef dict modules = sys.modules
 cdef object adopt_thread, adopt_task
 
 cdef enum:
-    CALLS_FOR_EACH_REVIEW = 16
+    CALLS_FOR_EACH_REVIEW = 64
 
 
 cdef class StrandBase:
@@ -123,7 +123,7 @@ cpdef StrandBase current_strand():
 cpdef inline bint is_alert() except -1:
     """The caller's `alert`. Finding the caller is slow, so it is skipped if nobody here has one."""
     cdef PyObject *host = system.this_thread.strand
-    if host != NULL and len((<StrandBase>host).alerted) == 0:
+    if host == NULL or len((<StrandBase>host).alerted) == 0:
         return False
     return is_alert_among_others()
 

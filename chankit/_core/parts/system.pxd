@@ -1,6 +1,6 @@
 """The C that the other parts call."""
 
-from cpython.object cimport PyObject
+from cpython.object cimport PyObject, PyTypeObject
 from libc.stdint cimport int64_t, uint64_t
 
 
@@ -9,8 +9,7 @@ cdef extern from "parts/system.h" nogil:
 
     int64_t load "ck_load" (int64_t *word)
     void store "ck_store" (int64_t *word, int64_t value)
-    int64_t swap "ck_swap" (int64_t *word, int64_t value)  # returns the old value, as `add` does
-    int64_t add "ck_add" (int64_t *word, int64_t amount)
+    int64_t swap "ck_swap" (int64_t *word, int64_t value)  # returns the old value
     bint swap_if "ck_swap_if" (int64_t *word, int64_t old, int64_t value)
 
     void pause "ck_pause" ()
@@ -32,6 +31,7 @@ cdef extern from "parts/system.h" nogil:
 cdef extern from "Python.h":
     object take_reference "(PyObject *)" (PyObject *)  # one that the caller owns already
     PyObject *thread_dict "PyThreadState_GetDict" ()
+    void type_modified "PyType_Modified" (PyTypeObject *)
     bint disable_collector "PyGC_Disable" ()  # returns whether it was enabled
     bint enable_collector "PyGC_Enable" ()
 
