@@ -7,52 +7,57 @@ FULL := .venv-full
 # The demo takes the best device, so where there is a GPU it needs CUDA's packages.
 CUDA := $(if $(shell command -v nvidia-smi),$(shell echo ,cuda))
 
-# Installing builds the compiled core, so it is done again when that is stale or missing.
-CORE := $(wildcard chankit/_core/*.pyx chankit/_core/parts/*.*)
+# The compiled core, as this environment's Python names it.
 SUFFIX := import sysconfig; print(sysconfig.get_config_var("EXT_SUFFIX"))
-built = $(wildcard chankit/_core/compiled$(shell test -x $1/bin/python && $1/bin/python -c '$(SUFFIX)'))
-inputs = setup.cfg setup.py $(CORE) $(if $(call built,$1),,unbuilt)
+CORE := chankit/_core/compiled$(shell $(or $(wildcard $(BIN)/python),$(PYTHON)) -c '$(SUFFIX)')
+SOURCES := $(wildcard chankit/_core/*.pyx $(addprefix chankit/_core/parts/*.,pyx pxd h))
 
-.PHONY: demo test lint docs bench soak sanitize test-full test-heavy test-install test-matrix unbuilt
+.PHONY: demo test lint docs bench soak sanitize core test-full test-heavy test-install test-matrix
+# Every install builds the core too. So a target lists it last, and by then it is often fresh.
+.NOTPARALLEL:
 
 # Folder names are text: make must not expand a `$` in them.
 override PHOTOS := $(value PHOTOS)
 override RESULTS := $(value RESULTS)
 export PHOTOS RESULTS
 
-demo: $(VENV)/.examples
+demo: $(VENV)/.examples $(CORE)
 	@$(BIN)/python examples/photo_edges.py $(if $(PHOTOS),--photos "$$PHOTOS") $(if $(RESULTS),--results "$$RESULTS")
 
 # By file, since the examples of one page of the manual build on each other.
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(CORE)
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PATH="$(BIN):$$PATH" cython-lint $(filter %.pyx %.pxd,$(CORE))
+	PATH="$(BIN):$$PATH" cython-lint $(filter %.pyx %.pxd,$(SOURCES))
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: $(VENV)/.dev
+docs: $(VENV)/.dev $(CORE)
 	$(BIN)/mkdocs build --strict --quiet
 
-bench: $(VENV)/.bench
+bench: $(VENV)/.bench $(CORE)
 	$(BIN)/python -m benchmarks
 
-soak: $(VENV)/.dev
+soak: $(VENV)/.dev $(CORE)
 	$(BIN)/python -m tests.soak
 
 sanitize: $(VENV)/.dev
 	.ci/sanitize $(BIN)/python
 
+core: $(CORE)
+	@:
+
 test-full: test test-heavy test-install test-matrix
 
 test-heavy: $(FULL)/.full
+	@$(MAKE) --no-print-directory VENV=$(FULL) core
 	$(FULL)/bin/pytest -q -m heavy
 
 test-install:
-	PYTHON=$(PYTHON) .ci/install
+	.ci/install
 
 test-matrix:
 	.ci/matrix
@@ -60,22 +65,26 @@ test-matrix:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.examples: $(call inputs,$(VENV)) | $(BIN)/python
+$(CORE): $(SOURCES) setup.py | $(BIN)/python
+	@$(BIN)/python .ci/find_compiler.py
+	$(BIN)/python -m pip install -q --no-deps -e .
+
+$(VENV)/.examples: setup.cfg | $(BIN)/python
 	@$(BIN)/python .ci/find_compiler.py
 	$(BIN)/python -m pip install -q -e ".[examples$(CUDA)]"
 	@touch $@
 
-$(VENV)/.dev: $(call inputs,$(VENV)) | $(BIN)/python
+$(VENV)/.dev: setup.cfg | $(BIN)/python
 	@$(BIN)/python .ci/find_compiler.py
 	$(BIN)/python -m pip install -q -e ".[dev]"
 	@touch $@
 
-$(VENV)/.bench: $(call inputs,$(VENV)) | $(BIN)/python
+$(VENV)/.bench: setup.cfg | $(BIN)/python
 	@$(BIN)/python .ci/find_compiler.py
 	$(BIN)/python -m pip install -q torch==2.13.0 -e ".[bench$(CUDA)]"
 	@touch $@
 
-$(FULL)/.full: $(call inputs,$(FULL))
+$(FULL)/.full: setup.cfg
 	$(PYTHON) -m venv $(FULL)
 	@$(FULL)/bin/python .ci/find_compiler.py
 	$(FULL)/bin/python -m pip install -q torch==2.14.1 torchvision==0.29.1 timm -e ".[dev]"
