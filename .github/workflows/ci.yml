@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [.ci/run, make test-heavy, make test-install]
+        command: [.ci/run, make test-heavy, make sanitize]
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
@@ -34,3 +34,11 @@ jobs:
       - uses: actions/checkout@v5
       - uses: mamba-org/setup-micromamba@v3
       - run: .ci/matrix ${{ matrix.python }}
+
+  install:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - uses: mamba-org/setup-micromamba@v3
+      - run: make test-install
