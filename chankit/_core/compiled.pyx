@@ -22,6 +22,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 cimport chankit._core.parts.system as system
 
+include "parts/lineage.pyx"
 include "parts/strand.pyx"
 include "parts/parking.pyx"
 include "parts/lock.pyx"

@@ -28,6 +28,12 @@ def users_place(frames: Iterable[FrameType]) -> Place | None:
     return None
 
 
+def depth_of_user(frame: FrameType) -> int:
+    """How many calls lie between `frame` and the user's line."""
+    users = (_is_the_users(each.f_globals.get("__name__")) for each in outwards(frame))
+    return next((depth for depth, found in enumerate(users) if found), 0)
+
+
 def callers_place() -> Place | None:
     """`users_place` of the caller's own stack, cheaply enough for every new channel."""
     frame: FrameType | None = sys._getframe()

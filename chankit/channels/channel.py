@@ -14,7 +14,7 @@ from chankit.channels import callbacks
 from chankit.channels.callbacks import Callback, ChannelAction
 from chankit.channels.elements import ANYTHING, ArraySpec, ElementType
 from chankit.channels.ends import Receiver, Sender
-from chankit.channels.state import Overflow
+from chankit.channels.state import Overflow, check_overflow
 
 T = TypeVar("T")
 
@@ -104,10 +104,7 @@ class Channel(Duplex[T]):
     ) -> None:
         if capacity != math.inf:
             capacity = checked_count(capacity, "capacity", 0)  # type: ignore[arg-type]
-        if overflow not in (choices := typing.get_args(Overflow)):
-            raise ValueError(f"overflow must be one of {choices}, not {overflow!r}")
-        if overflow != "block" and capacity == 0:
-            raise ValueError(f"overflow={overflow!r} needs a buffer, but capacity is 0")
+        check_overflow(overflow, capacity)
         element = ANYTHING if of is object else ElementType(of)
         self._state = ChannelState(capacity, element, name, overflow)
 
@@ -140,6 +137,7 @@ class Channel(Duplex[T]):
         """
         state = self._state
         state.element.check(item, state)
+        state.warn_if_inherited()
         visit("enqueue_send", state)
         state.run(callbacks.enqueue, state, ChannelAction.SEND, owner, callback, item)
 

@@ -41,9 +41,10 @@ class ArraySpec:
         dtype, shape = getattr(array, "dtype", None), getattr(array, "shape", None)
         if not isinstance(dtype, type(self._dtype)) or dtype != self._dtype or shape is None:
             return False
-        return self._shape is None or (
-            len(shape) == len(self._shape)
-            and all(want in (None, got) for want, got in zip(self._shape, shape, strict=True))
+        if self._shape is None or self._shape == shape:
+            return True
+        return len(shape) == len(self._shape) and all(
+            want in (None, got) for want, got in zip(self._shape, shape, strict=True)
         )
 
     def __eq__(self, other: object) -> bool:

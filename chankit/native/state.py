@@ -91,12 +91,14 @@ class NativeState(ChannelState):
         return address_of(crew), stand_in
 
     def sending(self, item: Any) -> Port:
+        self.warn_if_inherited()
         return NativeSendPort(self, self.element.pack([item], self))
 
     def receiving(self) -> Port:
         return NativeReceivePort(self)
 
     def batch(self, items: Any) -> Any:
+        self.warn_if_inherited()
         return self.element.pack(items, self)
 
     def is_closed(self) -> bool:
@@ -142,14 +144,15 @@ class NativeState(ChannelState):
         operations.begin(this_thread().address, address_of(entry), 1, NULL, False)
         return entry.moved > 0
 
-    def send_at_once(self, item: Any) -> bool:
+    def send_at_once(self, item: Any, may_spin: bool = False) -> bool:
         """Not a step. Try `move_number`, if `item` plainly fits."""
         plain = self.element.plain
         if plain and type(item) is plain.python and plain.low <= item <= plain.high:
+            self.warn_if_inherited()
             return self.move_number(True, plain.native(item))
         return False
 
-    def recv_at_once(self) -> Any:
+    def recv_at_once(self, may_spin: bool = False) -> Any:
         """Not a step. Try `move_number`, and return the item or `BLOCKED`."""
         plain = self.element.plain
         if plain and self.move_number(False, number := plain.native()):

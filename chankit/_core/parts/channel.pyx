@@ -10,7 +10,7 @@ Between steps, counting only live entries:
 from cpython.list cimport PyList_GET_SIZE
 from cpython.pyport cimport PY_SSIZE_T_MAX
 
-from chankit._core import frames
+from chankit._core import forks, frames
 
 cdef object callers_place = frames.callers_place, short = frames.short
 cdef object ChannelClosed = errors.ChannelClosed
@@ -30,6 +30,7 @@ cdef class ChannelState(Monitor):
     cdef Shut shut
     cdef int64_t closed  # whether there is a `shut`, to be read with no lock
     cdef int64_t tickets, last_stale_ticket, drops
+    cdef int64_t generation  # of the process that made it, or that was last warned
     cdef public object owners  # `callbacks.py` keeps its index here
 
     # These are fixed before the channel is shared.
@@ -40,7 +41,7 @@ cdef class ChannelState(Monitor):
     cdef public object capacity, made_at
 
     def __init__(self, capacity, element, name=None, overflow="block"):
-        self.buffer, self.returned = Ring(), []
+        self.buffer, self.returned, self.generation = Ring(), [], generation
         self.senders, self.receivers = WaitQueue(), WaitQueue()
         self.capacity, self.limit = capacity, min(capacity, <object>PY_SSIZE_T_MAX)
         self.overflow = overflow
@@ -77,15 +78,32 @@ cdef class ChannelState(Monitor):
     cpdef object batch(self, items):
         """Check all of `items`, and return them in a form for `send_some`."""
         batch = list(items)
+        self.warn_if_inherited()
         if self.classes is not None:
             self.element.check_all(batch, self)
         return batch
 
     @cython.final
     cdef inline int check(self, item) except -1:
+        if self.generation != generation:
+            self.warn_if_inherited()
         if self.classes is not None and not isinstance(item, self.classes):
             self.element.check(item, self)
         return 0
+
+    cpdef warn_if_inherited(self):
+        """Before a send: warn, once, if this is a forked child's copy of its parent's channel."""
+        if system.load(&self.generation) != generation:
+            if system.swap(&self.generation, generation) != generation:
+                forks.warn_of_copy(self)
+
+    def start_afresh(self):
+        """In a forked child, forget the parent's waiters, and any step that it was in."""
+        cdef WaitQueue queue
+        self.free_for_child()
+        for queue in self.senders, self.receivers:
+            for entry in list(queue):
+                queue.remove(entry)
 
     def is_closed(self):
         return system.load(&self.closed) != 0
@@ -266,8 +284,11 @@ cdef class ChannelState(Monitor):
 
     # Whole steps, for a caller that does not wait.
 
-    cpdef bint send_at_once(self, item) except -1:
-        """Send, if this is a plain channel and the call needs no care. Return whether it did."""
+    cpdef bint send_at_once(self, item, bint may_spin=False) except -1:
+        """Send, if this is a plain channel and the call needs no care. Return whether it did.
+
+        A subclass whose peers are slow to wake it may first spin for a moment, if `may_spin`.
+        """
         if type(self) is not ChannelState or is_alert():
             return False
         self.check(item)
@@ -278,7 +299,7 @@ cdef class ChannelState(Monitor):
             if not self.leave_if_quiet():
                 self.leave()
 
-    cpdef object recv_at_once(self):
+    cpdef object recv_at_once(self, bint may_spin=False):
         """Likewise. Return the item, or `BLOCKED`."""
         return blocked if type(self) is not ChannelState or is_alert() else self.take_one()
 

@@ -35,8 +35,7 @@ cdef class SendingCalls:
             Cancelled: the caller's task or group is cancelled.
         """
         cdef ChannelState state = state_of(self)
-        seconds_of(timeout)
-        if not state.send_at_once(item):
+        if not state.send_at_once(item, has_time_to_spin(timeout)):
             send_to(state, item, timeout).run()
 
     def send_many(self, items, *, timeout=None):

@@ -48,6 +48,13 @@ cdef class Monitor:
         """Hold the monitor for a block of user code, whose own steps then run inside."""
         return Loan(self)
 
+    @cython.final
+    cdef int free_for_child(self) except -1:
+        """Replace the lock, whose holder and sleepers a fork has left behind."""
+        self.lock.word = self.lock.holder = 0
+        self.tenure, self.departed = FOR_A_STEP, None
+        return init_lock(&self.lock)
+
     cpdef bint give_to_oldest(self, WaitQueue queue, result, int64_t ticket=0) except -1:
         """Hand `result` to the oldest entry that accepts it. Return whether one did."""
         cdef Entry entry

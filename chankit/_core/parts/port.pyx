@@ -73,6 +73,10 @@ cdef class Port(Entry):
     cpdef put_back(self, item, int64_t ticket):
         """Undo a receive whose caller was interrupted before it could return."""
 
+    cpdef object unwrap(self, result):
+        """The item in what `attempt` received. The last thing that a call does, outside a step."""
+        return result
+
     cpdef object outcome(self, key, case, result):
         """What a select returns if this port, which `case` gave, acts."""
         if type(result) is Shut:
@@ -80,12 +84,16 @@ cdef class Port(Entry):
         if self.sends:
             return Sent(key, case.channel)
         received = new_received(key, case)
-        received.value = result
+        received.value = self.unwrap(result)
         return received
 
     def again(self):
         """For a send, return a new port that sends the same item."""
         raise NotImplementedError
+
+    def accept(self, result):
+        """`give` to a waiter that was live a moment ago. It runs no Python code."""
+        return self.waiter.claim(self.key, result, 0)
 
     cpdef bint is_live(self) except -1:
         return self.waiter.is_live()

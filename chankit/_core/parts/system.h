@@ -47,6 +47,26 @@ static inline int64_t ck_nanoseconds(void) {
 #endif
 }
 
+/* A pipe would not do, since the parent's forks keep it open. */
+#ifdef _WIN32
+#include <windows.h>
+static void ck_follow_parent(void *pid) {
+    HANDLE parent = OpenProcess(SYNCHRONIZE, FALSE, (DWORD)(size_t)pid);
+    if (parent) WaitForSingleObject(parent, INFINITE);
+    TerminateProcess(GetCurrentProcess(), 1);
+}
+#else
+#include <signal.h>
+#include <unistd.h>
+static void ck_follow_parent(void *pid) {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, NULL);
+    while (getppid() == (pid_t)(size_t)pid) usleep(100000);
+    kill(getpid(), SIGKILL);
+}
+#endif
+
 typedef struct {
     int misses, rests;
 } ck_habit;

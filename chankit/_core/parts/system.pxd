@@ -16,6 +16,8 @@ cdef extern from "parts/system.h" nogil:
     void yield_core "ck_yield" ()
     int64_t nanoseconds "ck_nanoseconds" ()
 
+    void follow_parent "ck_follow_parent" (void *pid) noexcept
+
     ctypedef struct Habit "ck_habit":
         int misses  # how many times in a row it has not paid
         int rests  # how many more times it will be skipped
@@ -37,6 +39,8 @@ cdef extern from "Python.h":
 
 
 cdef extern from "pythread.h" nogil:
+    unsigned long start_thread "PyThread_start_new_thread" (void (*)(void *) noexcept, void *)
+
     # Any thread may release one of these, so it serves as a semaphore.
     ctypedef void *Semaphore "PyThread_type_lock"
 

@@ -18,7 +18,7 @@ cdef class Transfer(Operation):
             raise TimeoutError(f"{self} timed out")
         if type(self.result) is Shut:
             raise (<Port>self.ports[0]).monitor.closed_error(self.result)
-        return self.result
+        return (<Port>self.ports[0]).unwrap(self.result)
 
 
 cdef Transfer new_transfer(str verb, Port port, double timeout):
@@ -35,9 +35,12 @@ cpdef Transfer receive_from(ChannelState state, timeout):
     return new_transfer("recv", state.receiving(), seconds_of(timeout))
 
 
+cdef inline bint has_time_to_spin(timeout) except -1:
+    return seconds_of(timeout) > 0.001
+
+
 cdef inline object receive(ChannelState state, timeout, str call):
-    seconds_of(timeout)
-    item = state.recv_at_once()
+    item = state.recv_at_once(has_time_to_spin(timeout))
     if item is not blocked:
         return item
     cdef Transfer transfer = receive_from(state, timeout)
