@@ -10,7 +10,7 @@ CUDA := $(if $(shell command -v nvidia-smi),$(shell echo ,cuda))
 # The compiled core, as this environment's Python names it.
 SUFFIX := import sysconfig; print(sysconfig.get_config_var("EXT_SUFFIX"))
 CORE := chankit/_core/compiled$(shell $(or $(wildcard $(BIN)/python),$(PYTHON)) -c '$(SUFFIX)')
-SOURCES := $(wildcard chankit/_core/*.pyx $(addprefix chankit/_core/parts/*.,pyx pxd h))
+SOURCES := $(wildcard chankit/*/*.pyx $(addprefix chankit/*/parts/*.,pyx pxd h))
 
 .PHONY: demo test lint docs bench soak sanitize core test-full test-heavy test-install test-matrix
 # Every install builds the core too. So a target lists it last, and by then it is often fresh.

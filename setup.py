@@ -1,14 +1,22 @@
-"""Builds the compiled core. The metadata is in setup.cfg."""
+"""Builds the compiled parts. The metadata is in setup.cfg."""
 
+import sys
 from glob import glob
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-core = Extension(
-    "chankit._core.compiled",
-    ["chankit/_core/compiled.pyx"],
-    include_dirs=["chankit/_core"],
-    depends=glob("chankit/_core/parts/*.*"),
-)
-setup(ext_modules=cythonize(core, build_dir="build"))
+
+def extension(package: str, name: str) -> Extension:
+    return Extension(
+        f"chankit.{package}.{name}",
+        [f"chankit/{package}/{name}.pyx"],
+        include_dirs=["chankit/_core"],
+        depends=glob(f"chankit/{package}/parts/*.*") + glob("chankit/_core/parts/system.*"),
+    )
+
+
+extensions = [extension("_core", "compiled")]
+if sys.platform == "linux":
+    extensions.append(extension("processes", "shared"))
+setup(ext_modules=cythonize(extensions, build_dir="build"))

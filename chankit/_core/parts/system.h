@@ -50,7 +50,7 @@ static inline int64_t ck_nanoseconds(void) {
 /* A pipe would not do, since the parent's forks keep it open. */
 #ifdef _WIN32
 #include <windows.h>
-static void ck_follow_parent(void *pid) {
+CYTHON_UNUSED static void ck_follow_parent(void *pid) {
     HANDLE parent = OpenProcess(SYNCHRONIZE, FALSE, (DWORD)(size_t)pid);
     if (parent) WaitForSingleObject(parent, INFINITE);
     TerminateProcess(GetCurrentProcess(), 1);
@@ -58,7 +58,7 @@ static void ck_follow_parent(void *pid) {
 #else
 #include <signal.h>
 #include <unistd.h>
-static void ck_follow_parent(void *pid) {
+CYTHON_UNUSED static void ck_follow_parent(void *pid) {
     sigset_t all;
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, NULL);
@@ -78,4 +78,4 @@ typedef struct {
     ck_habit pausing, yielding, lingering;
 } ck_thread;
 
-static CK_THREAD_LOCAL ck_thread ck_this_thread;
+CYTHON_UNUSED static CK_THREAD_LOCAL ck_thread ck_this_thread;
