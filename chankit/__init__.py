@@ -20,8 +20,12 @@ from chankit.channels import (
 
 if TYPE_CHECKING:
     from chankit.pipeline import Failure, Pipeline, Run, RunStats, StageStats, stack
+    from chankit.processes.channel import ProcessChannel
+    from chankit.processes.errors import ProcessDied
+    from chankit.processes.pool import ProcessPool
     from chankit.select.algorithm import aselect, select
     from chankit.tasks import Group, Task, asleep, go, now, sleep
+    from chankit.tasks.spawning import spawn
 else:
     # The rest loads on first use. Loading the folder `select` binds its name here, once, so that
     # is done now, to leave the name to the function.
@@ -30,11 +34,19 @@ else:
     _import_module("chankit.select")
     globals().pop("select", None)  # it is not bound again on a reload
 
+    _HOMES = {
+        "ProcessChannel": "processes.channel",
+        "ProcessDied": "processes.errors",
+        "ProcessPool": "processes.pool",
+        "spawn": "tasks.spawning",
+    }
+
     def __getattr__(name):
         if name == "tasks":
             return _import_module("chankit.tasks")
         if name in __all__:
-            for home in "select.algorithm", "tasks", "pipeline":
+            homes = [_HOMES[name]] if name in _HOMES else ["select.algorithm", "tasks", "pipeline"]
+            for home in homes:
                 if name in dir(module := _import_module(f"chankit.{home}")):
                     return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module 'chankit' has no attribute {name!r}")
@@ -55,6 +67,9 @@ __all__ = [
     "Group",
     "Outcome",
     "Pipeline",
+    "ProcessChannel",
+    "ProcessDied",
+    "ProcessPool",
     "Received",
     "Receiver",
     "Run",
@@ -74,6 +89,7 @@ __all__ = [
     "select",
     "shielded",
     "sleep",
+    "spawn",
     "stack",
     "tick",
 ]

@@ -36,6 +36,11 @@ class Cancelled(BaseException):
     sent: int
 
 
+def annotate(error: BaseException, note: str) -> None:
+    """`error.add_note(note)`, which a frozen dataclass would refuse."""
+    vars(error).setdefault("__notes__", []).append(note)
+
+
 def checked_seconds(value: float, name: str) -> float:
     """Return a duration as a float, with negative ones as 0."""
     if type(value) is not float and type(value) is not int:

@@ -1,7 +1,16 @@
-"""Threads whose start Ctrl-C can interrupt."""
+"""Threads and conditions that Ctrl-C cannot jam."""
 
+import operator
 import threading
 from collections.abc import Callable
+from typing import Any
+
+
+class Condition(threading.Condition):
+    """Its `with` runs no Python code, in which Ctrl-C could strike and leave the lock held."""
+
+    __enter__: Any = property(operator.attrgetter("_lock.__enter__"))
+    __exit__: Any = property(operator.attrgetter("_lock.__exit__"))
 
 
 class _Started(threading.Event):

@@ -41,6 +41,12 @@ class Duplex(Sender[T], Receiver[T]):
         return [_OneOfSeveral(state, number, still_open) for number in range(n)]
 
 
+def closed_stand_in(state: ChannelState) -> ChannelState:
+    stand_in = ChannelState(state.capacity, state.element, state.name)
+    stand_in.run(stand_in.close, None)
+    return stand_in
+
+
 class _OneOfSeveral(Sender[T]):
     def __init__(self, state: ChannelState, number: int, still_open: set[int]) -> None:
         self._state = state
@@ -56,9 +62,7 @@ class _OneOfSeveral(Sender[T]):
         if error is not None or len(self._still_open) == 1:
             state.close(error)
         else:  # the channel stays open for the others, so this end turns to a closed stand-in
-            stand_in = ChannelState(state.capacity, state.element, state.name)
-            stand_in.run(stand_in.close, None)
-            self._state = stand_in
+            self._state = closed_stand_in(state)
         self._still_open.remove(self._number)  # last, so that an interrupted close can be repeated
 
 

@@ -44,26 +44,29 @@ class Call(Stage):
         self._fn, self._ordered, self._executor = fn, ordered, executor
         with self.checking():
             check_callable(fn)
+            if workers is executors.DEFAULT_WORKERS:
+                workers = executors.default_workers(executor)
             self._workers = checked_count(workers, "workers")
             self._awaits = is_async(fn) or _is_async_generator(fn)
             if executor is not None:
                 executors.check(executor, self._awaits)
 
     def staff(self, station: Station) -> None:
+        work = functools.partial(self._work_with, self._placement(station))
         if self._workers == 1:
-            station.add(Worker(station, awaits=self._awaits), self.work)
+            station.add(Worker(station, awaits=self._awaits), work)
         else:
-            Crew(station, self._workers, self._ordered).staff(self.work, self._awaits)
+            Crew(station, self._workers, self._ordered).staff(work, self._awaits)
 
-    async def work(self, worker: Worker) -> None:
-        with self.function_for(worker) as fn:
+    async def _work_with(self, placed: AbstractContextManager[Function], worker: Worker) -> None:
+        with placed as fn:
             await self.apply(fn, worker)
 
-    def function_for(self, worker: Worker) -> AbstractContextManager[Function]:
-        """What one worker calls, for as long as it runs."""
+    def _placement(self, station: Station) -> AbstractContextManager[Function]:
+        """Each worker of the run enters this, to get what it calls."""
         if self._executor is None:
             return nullcontext(self._fn)
-        return executors.calling(self._executor, self._fn, worker.station.end)
+        return executors.Placement(self._executor, self._fn, self._workers, station.end)
 
     async def apply(self, fn: Function, worker: Worker) -> None:
         raise NotImplementedError

@@ -6,15 +6,28 @@ Each worker has one call in flight, and waits for it as for any chankit event.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, Final
 
 from chankit._core.futures import latch_of
 from chankit.tasks.cancellation import shielded
 
 Function = Callable[[Any], Any]
+
+
+class _Default(int):
+    """It is 1, but can be told from a 1 that the user gave."""
+
+
+DEFAULT_WORKERS: Final[int] = _Default(1)
+
+
+def default_workers(executor: Any) -> int:
+    return int(executor.workers) if _is_pool(executor) else 1
 
 
 def check(executor: object, awaits: bool) -> None:
@@ -25,42 +38,71 @@ def check(executor: object, awaits: bool) -> None:
         raise TypeError("an async function runs on an event loop, and takes no executor")
 
 
-def calling(
-    executor: Any, fn: Function, end: Callable[[BaseException], None]
-) -> AbstractContextManager[Function]:
-    """A function that has `executor` call `fn`, for one worker. `end` ends its stage."""
-    if executor == "processes":
-        from chankit.pipeline.processes import Process
+class Placement:
+    """A stage's function in its executor, for one run.
 
-        return Process(fn, end)
-    if _is_client(executor):
-        submit = functools.partial(_submit_to_dask, executor, {}, fn)
-    elif _is_client(getattr(executor, "_client", None)):
-        # Dask's executor runs equal calls only once, and mistakes a result for an error if its
-        # worker dies as it arrives. So go to the client, with the executor's options.
-        submit = functools.partial(_submit_to_dask, executor._client, executor._kwargs, fn)
+    The first of the stage's workers to come puts it there, and the last to leave takes it away.
+    """
+
+    def __init__(
+        self, executor: Any, fn: Function, workers: int, end: Callable[[BaseException], None]
+    ) -> None:
+        self._place = functools.partial(_place, executor, fn, workers, end)
+        self._lock = threading.Lock()  # never held through a chankit call
+        self._users = 0
+        self._removal = ExitStack()
+
+    def __enter__(self) -> Function:
+        with self._lock:
+            if not self._users:
+                self._call = self._removal.enter_context(self._place())
+            self._users += 1
+            return self._call
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users:
+                return
+            removal = self._removal.pop_all()
+            del self._call
+        with shielded():
+            removal.close()
+
+
+@contextmanager
+def _place(
+    executor: Any, fn: Function, workers: int, end: Callable[[BaseException], None]
+) -> Iterator[Function]:
+    """Entering must not wait in chankit. `end` ends the stage."""
+    if executor == "processes":
+        from chankit.pipeline import processes
+
+        with processes.in_own_pool(fn, workers, end) as call:
+            yield call
+    elif _is_pool(executor):
+        from chankit.pipeline import processes
+
+        with processes.submitting(executor, fn) as submit:
+            yield lambda item: _result(submit(item))
+    elif _is_client(executor) or _is_client(getattr(executor, "_client", None)):
+        from chankit.pipeline import dask
+
+        with dask.submitting(executor, fn) as submit:
+            yield lambda item: _result(submit(item))
     else:
-        submit = functools.partial(executor.submit, fn)
-    return nullcontext(lambda item: _result(submit(item)))
+        yield lambda item: _result(executor.submit(fn, item))
+
+
+def _is_pool(executor: object) -> bool:
+    # Whoever has one has imported its module, which other pipelines need not pay for.
+    return isinstance(
+        executor, getattr(sys.modules.get("chankit.processes.pool"), "ProcessPool", ())
+    )
 
 
 def _is_client(executor: object) -> bool:
     return hasattr(executor, "get_executor")
-
-
-def _submit_to_dask(client: Any, options: dict[str, Any], fn: Function, item: Any) -> Future[Any]:
-    import asyncio
-
-    # Inside a partial, Dask cannot take a tuple for a task.
-    remote = client.submit(functools.partial(fn, item), **{**options, "pure": False})
-
-    async def fetch() -> Any:
-        try:
-            return await remote
-        finally:
-            remote.release()
-
-    return asyncio.run_coroutine_threadsafe(fetch(), client.loop.asyncio_loop)
 
 
 def _result(future: Future[Any]) -> Any:

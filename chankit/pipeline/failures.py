@@ -48,11 +48,6 @@ def ending(error: BaseException | None) -> ChannelClosed:
     return ChannelClosed("the stage has ended", error)
 
 
-def annotate(error: BaseException, note: str) -> None:
-    """`error.add_note(note)`, which a frozen dataclass would refuse."""
-    vars(error).setdefault("__notes__", []).append(note)
-
-
 def refuse(result: Any) -> NoReturn:
     """Fail an item for which a thread was given something to await."""
     if type(result) is CoroutineType:

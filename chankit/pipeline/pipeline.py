@@ -10,6 +10,7 @@ from typing import Any, Generic, Literal, Protocol, TypedDict, TypeVar, Unpack, 
 from chankit.channels.ends import Sender
 from chankit.channels.state import Overflow
 from chankit.pipeline.calls import WHOLE, Filter, FlatMap, Map
+from chankit.pipeline.executors import DEFAULT_WORKERS
 from chankit.pipeline.failures import Failure
 from chankit.pipeline.holding import Batch, Buffer
 from chankit.pipeline.junctions import Broadcast, Merge, Tap
@@ -88,7 +89,7 @@ class Pipeline(Generic[T_co]):
         fn: Callable[[Any], Any],
         *,
         at: Any = WHOLE,
-        workers: int = 1,
+        workers: int = DEFAULT_WORKERS,
         ordered: bool = True,
         executor: Executor | _Client | Literal["processes"] | None = None,
         name: str | None = None,
@@ -99,7 +100,7 @@ class Pipeline(Generic[T_co]):
         Args:
             fn: a plain or compiled function, run on threads, or an async one, run on a loop.
             at: a key or an index. `fn` gets that entry, and a copy of the item gets its result.
-            workers: how many calls run at once.
+            workers: how many calls run at once: by default 1, or the size of a `ProcessPool`.
             ordered: keep the input's order. Otherwise the first done comes first.
             executor: where the calls run: `"processes"` starts one for each worker; an
                 `Executor` or a Dask client is used and left open.
@@ -111,7 +112,7 @@ class Pipeline(Generic[T_co]):
         self,
         fn: Callable[[T_co], object],
         *,
-        workers: int = 1,
+        workers: int = DEFAULT_WORKERS,
         ordered: bool = True,
         executor: Executor | _Client | Literal["processes"] | None = None,
         name: str | None = None,

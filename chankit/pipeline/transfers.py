@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from chankit._core.nested import flatten, map_leaves
@@ -30,8 +29,8 @@ class ToHost(Map):
         super().__init__(before, _download, name, capacity, bulky=True)
         self.device_after = None
 
-    def function_for(self, worker: Worker) -> AbstractContextManager[Function]:
-        return nullcontext(functools.partial(_download, worker))
+    async def apply(self, fn: Function, worker: Worker) -> None:
+        await super().apply(functools.partial(fn, worker), worker)
 
 
 def _download(worker: Worker, batch: Any) -> Any:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Final
 
-from chankit._core.errors import ChannelClosed
+from chankit._core.errors import ChannelClosed, annotate
 from chankit.channels.ends import Receiver, Sender
-from chankit.pipeline.failures import Failure, annotate, ending, unmistakable
+from chankit.pipeline.failures import Failure, ending, unmistakable
 from chankit.tasks.clock import asleep
 
 if TYPE_CHECKING:

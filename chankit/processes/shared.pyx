@@ -11,7 +11,7 @@ Each part uses only those above it, and opens with its own invariants. These hol
 """
 
 cimport cython
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 cimport chankit._core.parts.system as system

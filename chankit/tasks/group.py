@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast, overload
 
 from chankit._core.caller import current_strand, visit
 from chankit._core.compiled import Operation, running_loop
-from chankit._core.errors import checked_timeout
+from chankit._core.errors import checked_seconds, checked_timeout
 from chankit._core.strand import Strand, ThreadStrand
 from chankit._core.timer_heap import Alarm
 from chankit.tasks.cancellation import TASKS_FAILED, failure_in
@@ -38,12 +38,16 @@ class Group:
     Args:
         timeout: seconds, from entering the block, for it and all its tasks.
         cancel_on_exit: cancel the tasks when the block ends, and then wait for them.
+        grace: seconds that a spawned process has to end, once cancelled, before it is killed.
     """
 
     _host: Strand  # whoever entered it
 
-    def __init__(self, *, timeout: float | None = None, cancel_on_exit: bool = False) -> None:
+    def __init__(
+        self, *, timeout: float | None = None, cancel_on_exit: bool = False, grace: float = 5
+    ) -> None:
         self._timeout = checked_timeout(timeout)
+        self._grace = checked_seconds(grace, "grace")
         self._cancel_on_exit = cancel_on_exit
         if not sys.is_finalizing():  # now, since a signal handler's `go` might be unable to
             import chankit.tasks.task  # noqa: F401 (it needs `concurrent.futures`, which is slow)
@@ -61,19 +65,24 @@ class Group:
     def go(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Task[T]: ...
     def go(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Task[Any]:
         """Start `fn(*args, **kwargs)` in this group, from any thread, as `chankit.go` would."""
-        from chankit.tasks.task import is_async, prepare
+        from chankit.tasks.task import is_async
 
-        task = prepare(fn, self._roster)
-        if not self._entered:
-            raise RuntimeError("a group starts tasks only once its `with` block is entered")
+        task = self._prepare(fn, "go")
         loop = self._loop_for(task) if is_async(fn) else None
-        try:
-            self._roster.admit(task)
-            task._start(functools.partial(fn, *args, **kwargs), loop)
-        except BaseException:
-            task._abort()
-            raise
-        return task
+        return self._launch(task, task._start, functools.partial(fn, *args, **kwargs), loop)
+
+    @overload
+    def spawn(
+        self, fn: Callable[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Task[T]: ...
+    @overload
+    def spawn(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Task[T]: ...
+    def spawn(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Task[Any]:
+        """Start `fn(*args, **kwargs)` in this group, in a new process, as `chankit.spawn` would."""
+        from chankit.tasks.spawning import start_in_process
+
+        task, call = self._prepare(fn, "spawn"), functools.partial(fn, *args, **kwargs)
+        return self._launch(task, start_in_process, task, call, self._grace)
 
     def cancel(self) -> None:
         """Cancel the tasks and the block. Safe from any thread, and from a signal handler."""
@@ -160,6 +169,23 @@ class Group:
         except BaseException:  # no `__exit__` will come
             self._close()
             raise
+
+    def _prepare(self, fn: object, verb: str) -> Task[Any]:
+        from chankit.tasks.task import prepare
+
+        task = prepare(fn, self._roster, verb)
+        if not self._entered:
+            raise RuntimeError("a group starts tasks only once its `with` block is entered")
+        return task
+
+    def _launch(self, task: Task[Any], start: Callable[..., None], *args: object) -> Task[Any]:
+        try:
+            self._roster.admit(task)
+            start(*args)
+        except BaseException:
+            task._abort()
+            raise
+        return task
 
     def _loop_for(self, task: Task[Any]) -> AbstractEventLoop:
         # Leaving a plain `with` blocks the loop that it is in, as in a notebook.

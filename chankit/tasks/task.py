@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import functools
-import operator
 import sys
 import threading
 from collections.abc import Callable, Coroutine, Generator
@@ -18,6 +17,7 @@ from chankit._core.errors import Cancelled, checked_timeout
 from chankit._core.futures import latch_of
 from chankit._core.runtime import Runtime
 from chankit._core.scope import CancelScope
+from chankit._core.threads import Condition
 from chankit.tasks.cancellation import failure_in
 
 if TYPE_CHECKING:
@@ -44,13 +44,6 @@ class Supervisor(Protocol):
         """Called after the task is done, and its callbacks have run."""
 
 
-class _Condition(threading.Condition):
-    """Its `with` runs no Python code, in which Ctrl-C could strike and leave the lock held."""
-
-    __enter__: Any = property(operator.attrgetter("_lock.__enter__"))
-    __exit__: Any = property(operator.attrgetter("_lock.__exit__"))
-
-
 class Task(Future[T], Selectable):
     """A running function: a `concurrent.futures.Future` that can also be awaited.
 
@@ -58,11 +51,14 @@ class Task(Future[T], Selectable):
 
     Attributes:
         name: the function's name.
+        pid: its process's, if `spawn` started it, or else `None`.
     """
+
+    pid: int | None = None
 
     def __init__(self, name: str, runtime: Runtime, supervisor: Supervisor | None) -> None:
         super().__init__()
-        self._condition = _Condition()
+        self._condition = Condition()
         self.name = name
         self._runtime = runtime
         self._supervisor = supervisor
@@ -246,15 +242,15 @@ def name_of(fn: object) -> str:
     return str(getattr(fn, "__name__", type(fn).__name__))
 
 
-def prepare(fn: object, supervisor: Supervisor | None) -> Task[Any]:
+def prepare(fn: object, supervisor: Supervisor | None, verb: str = "go") -> Task[Any]:
     """Check `fn`, and return its task, not yet started."""
     if not callable(fn):
         advice = ""
         if isinstance(fn, CoroutineType):
             fn.close()
-            advice = ": write go(fn, x), not go(fn(x))"
+            advice = f": write {verb}(fn, x), not {verb}(fn(x))"
         raise TypeError(f"fn must be callable, not a {type(fn).__name__}{advice}")
-    visit("go")
+    visit(verb)
     return Task(name_of(fn), current_strand().runtime, supervisor)
 
 

@@ -16,6 +16,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Final
 
 from chankit._core.compiled import Latch, Monitor
+from chankit.processes.future import PoolFuture
 from chankit.testing.actor import Actor
 
 if TYPE_CHECKING:
@@ -103,5 +104,6 @@ def _future_behind(monitor: Monitor) -> Future[Any] | None:
 
 
 def _of(future: Future[Any] | None) -> Prospect:
-    begun = future is None or future.running() or future.done()
+    # A pool's workers will come to its pending calls, whatever the simulation does.
+    begun = future is None or isinstance(future, PoolFuture) or future.running() or future.done()
     return Prospect.UNDER_WAY if begun else Prospect.POSSIBLE

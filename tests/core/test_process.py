@@ -13,7 +13,7 @@ def test_import_loads_nothing_heavy():
         import sys
         from chankit import Channel, Group, select
         print({"concurrent.futures", "dataclasses", "inspect"} & set(sys.modules))
-        print({"numpy", "numba", "asyncio", "tqdm", "optree", "loky"} & set(sys.modules))
+        print({"numpy", "numba", "asyncio", "tqdm", "optree"} & set(sys.modules))
     """)
     assert finished.stdout == "set()\n" * 2, finished.stderr
 

@@ -52,7 +52,7 @@ def test_the_device_suite_and_the_drivers_rules_hold_on_the_fake_driver(run_on_f
 def test_the_gpu_benchmarks_run_to_their_end_on_the_fake_driver(run_on_fake):
     source = """if True:
         import sys
-        sys.modules.update(dict.fromkeys(["optree", "tqdm", "tabulate", "loky", "graphviz"]))
+        sys.modules.update(dict.fromkeys(["optree", "tqdm", "tabulate", "graphviz"]))
         import tests.gpu.fake_driver.emulation
         from benchmarks import gpu, harness
         print(harness.table([*gpu.overlap(nbytes=256, batches=2), *gpu.launches(count=2)]))

@@ -119,7 +119,7 @@ def test_device_work_has_its_own_tracks_and_a_slow_kernel_is_the_bottleneck(tmp_
 def test_bare_arrays_need_neither_optree_nor_tqdm_nor_tabulate():
     process = run_python("""
         import sys
-        sys.modules.update(optree=None, tqdm=None, tabulate=None, loky=None)
+        sys.modules.update(optree=None, tqdm=None, tabulate=None)
         import numpy as np
         from chankit import Pipeline, stack
         from chankit.gpu import get_device

@@ -1,36 +1,16 @@
-import logging
 import os
 import random
 import signal
 import sys
 import threading
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
-from multiprocessing.shared_memory import SharedMemory
 
 import numpy as np
 import psutil
-import pytest
 
 from chankit import Channel, Pipeline, sleep
-from chankit.pipeline import processes
 from tests.pipeline.helpers import Counted, drain, in_virtual_time
 from tests.support import run_python, until
-
-
-@pytest.fixture
-def blocks(monkeypatch):
-    """The names of the blocks of shared memory that were made. None may remain."""
-    names = []
-
-    def noting(**options):
-        names.append((block := SharedMemory(**options)).name)
-        return block
-
-    monkeypatch.setattr(processes, "SharedMemory", noting)
-    yield names
-    for name in names:
-        with pytest.raises(FileNotFoundError):
-            SharedMemory(name)
 
 
 def test_a_given_executor_has_bounded_work_and_stays_open():
@@ -78,7 +58,7 @@ def test_processes_run_lambdas_and_draw_different_numbers(tmp_path):
     assert not psutil.pid_exists(first[0])
 
 
-def test_large_arrays_come_back_through_reused_shared_memory(blocks):
+def test_large_arrays_come_back_whole_and_writeable():
     def make(n):
         return {"c": np.arange(n), "f": np.asfortranarray(np.arange(2.0 * n).reshape(2, n))}
 
@@ -87,10 +67,9 @@ def test_large_arrays_come_back_through_reused_shared_memory(blocks):
     for size, result in zip(sizes, results, strict=True):
         np.testing.assert_equal(result, make(size))
         assert result["c"].flags.writeable
-    assert len(blocks) == 2
 
 
-def test_remote_failures_keep_their_traceback_and_text_and_a_crash_takes_one_item(blocks):
+def test_remote_failures_keep_their_traceback_and_text_and_a_crash_takes_one_item():
     class NeedsTwo(Exception):
         def __init__(self, a, b):
             super().__init__(f"{a} and {b}")
@@ -117,7 +96,6 @@ def test_remote_failures_keep_their_traceback_and_text_and_a_crash_takes_one_ite
     assert "cannot pickle" in str(failed["result"])
     assert isinstance(failed["crash"], BrokenExecutor)
     assert all("'work'" in error.__notes__[-1] for error in failed.values())
-    assert blocks
 
 
 def test_a_function_that_cannot_be_sent_names_the_stage():
@@ -126,13 +104,12 @@ def test_a_function_that_cannot_be_sent_names_the_stage():
     assert (items, type(error), error.__notes__[-1]) == ([], TypeError, "in pipeline stage 'f'")
 
 
-def test_leaving_kills_the_processes(blocks):
+def test_leaving_kills_the_processes():
     def work(item):
         return threading.Event().wait() if item else (os.getpid(), np.ones(100_000))
 
     with Pipeline(range(3)).map(work, executor="processes").run() as run:
         pid, _ = run.recv()
-    assert blocks
     assert not psutil.pid_exists(pid)
 
 
@@ -164,54 +141,10 @@ def test_a_program_can_end_in_the_middle_of_a_call():
         def work(item):
             return threading.Event().wait() if item else np.ones(50_000)
 
-        list(Pipeline([]).map(work, executor="processes"))  # loky's exit hook now comes after ours
         items = iter(Pipeline(range(9)).map(work, workers=2, executor="processes"))
         print(len(next(items)))
     """)
     assert (process.returncode, process.stdout, process.stderr) == (0, "50000\n", "")
-
-
-def test_dask_survives_the_death_of_a_worker(tmp_path):
-    from distributed import Client, LocalCluster
-
-    def work(item):
-        if item == 10 and not (tmp_path / "killed").exists():
-            (tmp_path / "killed").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
-        return item, os.getpid()
-
-    with (
-        LocalCluster(
-            n_workers=2,
-            threads_per_worker=1,
-            host="127.0.0.1",
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-            local_directory=tmp_path,
-            silence_logs=logging.CRITICAL,
-        ) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
-        items, pids = zip(*Pipeline(range(40)).map(work, workers=4, executor=client), strict=True)
-        assert items == tuple(range(40))
-        assert (tmp_path / "killed").exists()
-        assert os.getpid() not in pids
-
-        # Equal calls all run, and an item that looks like a Dask task stays an item.
-        pipeline = Pipeline([(abs, -1)] * 6)
-        calls = pipeline.map(
-            lambda x: (x, os.urandom(8)), workers=6, executor=client.get_executor()
-        )
-        results = list(calls)
-        assert ({x for x, _ in results}, len(set(results))) == ({(abs, -1)}, 6)
-
-        items, error = drain(Pipeline([1, 0]).map(lambda x: 1 // x, executor=client, name="f"))
-        assert (items, type(error)) == ([1], ZeroDivisionError)
-        assert "'f'" in error.__notes__[-1]
-
-        for _ in Pipeline(Counted()).map(str, workers=4, executor=client):
-            break
-        until(lambda: not cluster.scheduler.tasks)
 
 
 def test_a_thread_that_reads_on_after_the_main_one_gets_an_error():

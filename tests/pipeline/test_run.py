@@ -267,7 +267,7 @@ def test_a_program_can_end_in_the_middle_of_a_run_and_needs_no_extras():
         from chankit import Pipeline
 
         items = iter(Pipeline(itertools.count()).map(str, workers=2).batch(2))
-        extras = {"asyncio", "loky", "numpy", "optree", "tabulate", "tqdm"}
+        extras = {"asyncio", "numpy", "optree", "tabulate", "tqdm"}
         print(next(items), extras & {*sys.modules})
     """)
     assert (process.returncode, process.stdout, process.stderr) == (0, "['0', '1'] set()\n", "")

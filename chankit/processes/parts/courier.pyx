@@ -32,10 +32,13 @@ cdef class Courier:
             return item
         if self.check is not None:
             self.check(item)
-        cdef Parcel parcel = Parcel.__new__(Parcel, self.ring.heap)
-        if budget_after(item, MOST_PLAIN_PARTS) >= 0:
-            return parcel.fill(dumps(item, 5), None)
-        return self.wrap(item, parcel)
+        cdef Parcel parcel = self.pack_if_plain(item)
+        return self.wrap(item, Parcel.__new__(Parcel, self.ring.heap)) if parcel is None else parcel
+
+    cpdef Parcel pack_if_plain(self, item):
+        if budget_after(item, MOST_PLAIN_PARTS) < 0:
+            return None
+        return (<Parcel>Parcel.__new__(Parcel, self.ring.heap)).fill(dumps(item, 5), None)
 
     def send_at_once(self, item, bint may_spin=False):
         return self.may_go(SENDING, may_spin) and self.ring.put(self.pack(item)) is None

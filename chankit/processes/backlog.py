@@ -1,0 +1,97 @@
+"""A pool's unfinished calls.
+
+- A call is `unfinished` from before it is queued until a driver is done with it.
+- The queue closes only once the pool is closing and no call is unfinished. So every driver is still
+  there for a call that another puts back.
+- There is no lock for Ctrl-C to jam. Of two that race, each writes its own fact and then reads the
+  other's.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from contextlib import suppress
+from typing import Any
+
+from chankit._core.caller import shielded
+from chankit._core.errors import ChannelClosed
+from chankit._core.runtime import REAL
+from chankit.channels.channel import Channel
+from chankit.processes.future import PoolFuture
+
+
+class Call:
+    __slots__ = ("args", "fn", "future", "kwargs", "serial")
+
+    def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], serial: int) -> None:
+        self.fn = fn  # a function, or a `Resident`
+        self.args, self.kwargs, self.serial = args, kwargs, serial
+        self.future: PoolFuture[Any] = PoolFuture()
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self.queue: Channel[Call] = Channel(math.inf, name="a ProcessPool's calls")
+        self.is_closing = self._cancels = False
+        self._unfinished: set[Call] = set()
+        self._serials = itertools.count(1)
+
+    def add(self, fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PoolFuture[Any]:
+        call = Call(fn, args, kwargs, next(self._serials))
+        try:
+            self._unfinished.add(call)
+            if self.is_closing:
+                raise RuntimeError("cannot submit a call to a ProcessPool after its shutdown")
+            if not self.queue._state.send_at_once(call):
+                with shielded():  # it never waits
+                    self.queue.send(call)
+        except BaseException:
+            if call.future.cancel():
+                self._forget(call)
+            raise
+        return call.future
+
+    def close(self, cancel: bool = False) -> None:
+        """Take no more calls, and perhaps `cancel` those that no worker has."""
+        self.is_closing = True
+        if cancel:
+            self._cancels = True
+            for call in self._unfinished.copy():
+                call.future.cancel()
+        if not self._unfinished:
+            self.queue.close()
+
+    # For the drivers.
+
+    def take_more(self, most: int) -> list[Call]:
+        """Up to so many calls, if they are there."""
+        with suppress(TimeoutError, ChannelClosed):
+            return self.queue.recv_many(most, timeout=0) if most else []
+        return []
+
+    def begin(self, call: Call) -> bool:
+        """Return false if it is cancelled. Else the caller must `finish` it, or put it back."""
+        if call.future.set_running_or_notify_cancel():
+            return True
+        self._forget(call)
+        return False
+
+    def put_back(self, call: Call) -> None:
+        call.future._be_pending()
+        if self._cancels:
+            call.future.cancel()
+        self.queue._port().put_back(call, call.serial)
+
+    def finish(self, call: Call, succeeded: bool, outcome: Any) -> None:
+        call.fn = call.args = call.kwargs = None  # type: ignore[assignment]
+        try:
+            (call.future.set_result if succeeded else call.future.set_exception)(outcome)
+        except BaseException as error:  # a driver must outlive `sys.exit` in a callback
+            REAL.report("a callback of a ProcessPool's future", error)
+        self._forget(call)
+
+    def _forget(self, call: Call) -> None:
+        self._unfinished.discard(call)
+        if self.is_closing and not self._unfinished:
+            self.queue.close()

@@ -1,0 +1,75 @@
+"""A child's side of its life: its first instants, and its parent as it sees it."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import queue
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from chankit._core.scope import CancelScope
+from chankit._core.threads import Daemon
+from chankit.processes import logs
+from chankit.processes.line import Line
+
+
+class Parent:
+    """`scope` is cancelled once the parent hangs up, and `None` is then the last of `messages`."""
+
+    def __init__(self, line: Line, log_settings: logs.Settings) -> None:
+        self.line = line
+        self.scope = CancelScope()
+        self.messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._echoes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._forwarder = logs.Forwarder(line, log_settings)
+        Daemon(self._listen, "chankit-parent").start()
+
+    def flush(self) -> None:
+        """Return once what this process has printed is written, and what it logged is handled."""
+        for stream in sys.stdout, sys.stderr:
+            try:  # noqa: SIM105 (`suppress` would take a tenth of an empty call's time)
+                stream.flush()
+            except Exception:
+                pass
+        if self._forwarder.has_sent:
+            self._forwarder.has_sent = False
+            self.line.send("echo")
+            self._echoes.get()
+
+    def _listen(self) -> None:
+        try:
+            with suppress(EOFError):
+                while True:
+                    self._hear(*self.line.recv())
+        finally:
+            self.scope.cancel()
+            self.messages.put(None)
+            self._echoes.put(None)
+
+    def _hear(self, message: tuple[Any, ...], fd: int | None) -> None:
+        match message:
+            case "ring", ticket, capacity, seat:
+                from chankit.processes import arrivals
+
+                arrivals.admit(ticket, fd, capacity, seat)
+            case ("echo",):
+                self._echoes.put(None)
+            case "message", contents:
+                self.messages.put(contents)
+
+
+def main(handle: int) -> None:
+    line = Line(end := socket.socket(fileno=handle))
+    end.set_inheritable(False)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # so that a kill loses no line, and none mingle
+        sys.stdout.reconfigure(line_buffering=True)
+    try:
+        (module, sys.argv, log_settings), _ = line.recv()
+    except EOFError:
+        return
+    serve: Callable[[Parent], None] = importlib.import_module(module).serve
+    serve(Parent(line, log_settings))

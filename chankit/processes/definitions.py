@@ -1,0 +1,91 @@
+"""Classes and functions that cannot be imported, such as a script's, and so cross as copies.
+
+cloudpickle copies them, and knows a class again when it comes back. This adds what it lacks:
+- A class that comes back to where it was defined keeps its own methods.
+- An item's class is pickled once, and unpickled only where it is new.
+- A pool's functions see the globals that its initializer has set.
+"""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import sys
+import weakref
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from cloudpickle import cloudpickle
+
+Reduced = tuple[Any, ...]
+Filler = Callable[[Any, Any], object]
+
+is_importable: Callable[[object], bool] = cloudpickle._should_pickle_by_reference
+
+_originals: weakref.WeakSet[type] = weakref.WeakSet()
+_copies: weakref.WeakSet[type] = weakref.WeakSet()
+_references: weakref.WeakKeyDictionary[type, Reduced] = weakref.WeakKeyDictionary()
+_lasting_globals: dict[str, dict[str, Any]] = {}  # by module
+
+
+def copy_of(definition: object, reduced: Reduced) -> Reduced:
+    """Amend cloudpickle's recipe, which makes an empty class or function and then fills it."""
+    make, arguments, state, _, _, fill = reduced
+    if not isinstance(definition, type):
+        return make, arguments, (fill, state), None, None, _fill_function
+    if definition not in _copies:
+        _originals.add(definition)
+    return make, arguments, (fill, state), None, None, _fill_class
+
+
+def _fill_class(cls: type, filling: tuple[Filler, Any]) -> None:
+    if cls not in _originals:
+        _copies.add(cls)
+        fill, state = filling
+        fill(cls, state)
+
+
+def _fill_function(function: FunctionType, filling: tuple[Filler, Any]) -> None:
+    fill, state = filling
+    fill(function, state)
+    function.__globals__.update(_lasting_globals.get(function.__globals__.get("__name__", ""), ()))
+
+
+def keep_globals_of(function: object) -> None:
+    """Show them to every function of the same module that is unpickled from now on."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    while (names := getattr(function, "__globals__", None)) is not None:
+        if names is not getattr(sys.modules.get(module := names.get("__name__")), "__dict__", None):
+            _lasting_globals[module] = names
+        function = getattr(function, "__wrapped__", None)
+
+
+def reference_to(cls: type, dumps: Callable[[object], bytes]) -> Reduced:
+    """A recipe that finds the receiver's own `cls`, and makes a copy only if there is none."""
+    if (reference := _references.get(cls)) is None:
+        name = cls.__qualname__ if _in_main(cls.__qualname__) is cls else None
+        tracked_as = cloudpickle._get_or_create_tracker_id(cls)
+        reference = _references[cls] = _find_class, (tracked_as, name, dumps(cls))
+    return reference
+
+
+def _find_class(tracked_as: str, name: str | None, pickled: bytes) -> Any:
+    cls = cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(tracked_as)
+    if cls is None and name is not None:
+        cls = _in_main(name)  # a fork of the sender has it, and so has a child of `multiprocessing`
+    if cls is None:
+        cls = _arrived[tracked_as] = pickle.loads(pickled)
+    return cls
+
+
+# The tracker is weak, and a class that it lost between two items would come back as another.
+_arrived: dict[str, type] = {}
+
+
+def _in_main(qualified_name: str) -> type | None:
+    found: object = sys.modules.get("__main__")
+    for name in qualified_name.split("."):
+        found = getattr(found, name, None)
+    return found if isinstance(found, type) else None

@@ -1,0 +1,85 @@
+"""How calls and selects wait on a `ProcessChannel`.
+
+Other processes ignore the monitor, so a port can become ready while that is held. The step's
+`settle` looks again, and serves it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from chankit._core.compiled import BLOCKED, Port, WaitQueue, is_simulated
+from chankit.processes.shared import CLOSED, Delivery, Parcel
+
+if TYPE_CHECKING:
+    from chankit.processes.state import ProcessState
+
+
+class RingPort(Port):
+    __slots__ = ()
+
+    monitor: ProcessState
+
+    def __init__(self, state: ProcessState, queue: WaitQueue) -> None:
+        super().__init__(state, queue)
+        self.external = is_simulated() and state.is_shared()
+
+    def act(self, accept: Callable[[Any], bool] | None) -> Any:
+        """The ring's transition."""
+        raise NotImplementedError
+
+    def attempt(self) -> Any:
+        if self.queue:  # an older call could not be served as this step began
+            return BLOCKED
+        result = self.act(None)
+        return self.monitor.shut_result() if result is CLOSED else result
+
+
+class SendPort(RingPort):
+    __slots__ = ("_parcel",)
+
+    def __init__(self, state: ProcessState, item: Any, parcel: Parcel | None = None) -> None:
+        super().__init__(state, state.senders)
+        self.item, self.sends = item, True
+        self._parcel: Parcel | None = parcel or state.courier.pack(item)
+
+    def again(self) -> SendPort:
+        parcel = self.monitor.run(self._hand_on)  # it can be sent only once
+        return SendPort(self.monitor, self.item, parcel)
+
+    def _hand_on(self) -> Parcel | None:
+        parcel, self._parcel = self._parcel, None
+        return parcel
+
+    def ready(self) -> bool:
+        return self.monitor.can_send() or self.monitor.is_closed()
+
+    def act(self, accept: Callable[[Any], bool] | None) -> Any:
+        assert self._parcel is not None
+        return self.monitor.ring.put(self._parcel, accept)
+
+
+class SealedPort(RingPort):
+    """It gives the `Delivery`."""
+
+    __slots__ = ()
+
+    def __init__(self, state: ProcessState) -> None:
+        super().__init__(state, state.receivers)
+
+    def ready(self) -> bool:
+        return self.monitor.can_recv() or self.monitor.is_closed()
+
+    def act(self, accept: Callable[[Any], bool] | None) -> Any:
+        return self.monitor.ring.take(accept)
+
+    def put_back(self, item: Delivery, ticket: int) -> None:
+        self.monitor.run(item.put_back)
+
+
+class ReceivePort(SealedPort):
+    __slots__ = ()
+
+    # No Python frame, in which Ctrl-C could strike with the item opened.
+    unwrap = staticmethod(Delivery.open)  # type: ignore[assignment]

@@ -1,0 +1,101 @@
+"""What runs in a pool's process. It answers each call before it takes the next.
+
+- A call is `(function, args, kwargs)`. The function is itself, its shorthand or a resident's slot.
+- An answer is `(True, result)` or `(False, raised)`.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import pickle
+import random
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from chankit._core.errors import ChannelClosed
+from chankit.processes import definitions, errors, functions
+from chankit.processes.pickling import ItemPickler
+
+if TYPE_CHECKING:
+    from chankit.processes.child import Parent
+
+Load = Callable[[Any], Any]
+
+_residents: dict[int, Callable[[Any], Any]] = {}
+_expanded = functools.lru_cache(256)(pickle.loads)
+
+
+def serve(parent: Parent) -> None:
+    if tickets := parent.messages.get():
+        _serve_lanes(parent, *tickets)
+    elif tickets is not None:
+        _serve_line(parent)
+
+
+def _serve_lanes(parent: Parent, *tickets: int) -> None:
+    from chankit.processes import arrivals, lanes
+
+    calls, answers = (lanes.Lane(arrivals.claim(ticket)) for ticket in tickets)
+    arrivals.claimed.clear()
+    pack = answers.courier.pack
+    with suppress(ChannelClosed):
+        for delivery in calls:
+            answer = _answer(lanes.opened, delivery, pack)
+            if arrivals.claimed:
+                arrivals.let_go()
+            parent.flush()
+            answers.send(answer)
+
+
+def _serve_line(parent: Parent) -> None:
+    while (call := parent.messages.get()) is not None:
+        parent.line.send("message", None)  # it has begun
+        answer = _answer(pickle.loads, call, lambda answer: ItemPickler().dumps(answer))
+        parent.flush()
+        parent.line.send("message", answer)
+        del call, answer
+
+
+def _answer(load: Load, sealed: object, pack: Load) -> Any:
+    try:
+        fn, args, kwargs = load(sealed)
+        if type(fn) is int:
+            fn = _residents[fn]
+        elif type(fn) is bytes:
+            fn = _expanded(fn)
+        return pack((True, fn(*args, **kwargs)))
+    except BaseException as error:
+        return pack((False, errors.packed(error)))
+
+
+# The pool's own calls.
+
+
+def initialize(initializer: Callable[..., object] | None, args: tuple[Any, ...]) -> None:
+    if initializer is not None:
+        _reseed()
+        initializer(*args)
+        definitions.keep_globals_of(initializer)
+
+
+def keep(slot: int, pickled: bytes, parts: list[Any], reseeds: bool) -> None:
+    _residents[slot] = functions.load_resident(pickled, parts)
+    if reseeds:
+        _reseed()
+
+
+def forget(slot: int) -> None:
+    del _residents[slot]
+    gc.collect()  # a script's functions are in a cycle with their globals, and all that those hold
+
+
+def _reseed() -> None:
+    """Unpickling may have imported a module that seeds these, alike in every worker."""
+    random.seed()
+    if numpy := sys.modules.get("numpy.random"):
+        numpy.seed()
+    if torch := sys.modules.get("torch"):
+        torch.seed()
