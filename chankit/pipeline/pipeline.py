@@ -9,16 +9,16 @@ from typing import Any, Generic, Literal, Protocol, TypedDict, TypeVar, Unpack, 
 
 from chankit.channels.ends import Sender
 from chankit.channels.state import Overflow
-from chankit.pipeline.calls import WHOLE, Filter, FlatMap, Map
-from chankit.pipeline.executors import DEFAULT_WORKERS
-from chankit.pipeline.failures import Failure
-from chankit.pipeline.holding import Batch, Buffer
-from chankit.pipeline.junctions import Broadcast, Merge, Tap
-from chankit.pipeline.run import Run
-from chankit.pipeline.sources import Source
-from chankit.pipeline.stages import Stage, default_name
-from chankit.pipeline.through import Through
-from chankit.pipeline.transfers import ToDevice, ToHost
+from chankit.pipeline.engine.failures import Failure
+from chankit.pipeline.executors.placement import DEFAULT_WORKERS
+from chankit.pipeline.runs.run import Run
+from chankit.pipeline.stages.calls import WHOLE, Filter, FlatMap, Map
+from chankit.pipeline.stages.holding import Batch, Buffer
+from chankit.pipeline.stages.junctions import Broadcast, Merge, Tap
+from chankit.pipeline.stages.sources import Source
+from chankit.pipeline.stages.stage import Stage, default_name
+from chankit.pipeline.stages.through import Through
+from chankit.pipeline.stages.transfers import ToDevice, ToHost
 
 T_co = TypeVar("T_co", covariant=True)
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from chankit.pipeline.statistics import RunStats, printable
+from chankit.pipeline.runs.statistics import RunStats, printable
 from chankit.tasks.clock import sleep
 
 REFRESH_SECONDS = 0.1

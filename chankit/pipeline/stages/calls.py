@@ -11,14 +11,14 @@ from types import CoroutineType
 from typing import Any, Final, NoReturn
 
 from chankit._core.errors import checked_count
-from chankit.pipeline import executors
-from chankit.pipeline.crew import Crew
-from chankit.pipeline.executors import Function
-from chankit.pipeline.failures import refuse, unless_stopping
-from chankit.pipeline.iterators import give_each
-from chankit.pipeline.stages import Stage, check_callable
-from chankit.pipeline.wiring import Station
-from chankit.pipeline.worker import BLOCKED, BUSY, STARVED, Worker
+from chankit.pipeline.engine.crew import Crew
+from chankit.pipeline.engine.failures import refuse, unless_stopping
+from chankit.pipeline.engine.iterators import give_each
+from chankit.pipeline.engine.wiring import Station
+from chankit.pipeline.engine.worker import BLOCKED, BUSY, STARVED, Worker
+from chankit.pipeline.executors import placement
+from chankit.pipeline.executors.placement import Function
+from chankit.pipeline.stages.stage import Stage, check_callable
 from chankit.tasks.task import is_async
 
 WHOLE: Final[Any] = object()
@@ -44,12 +44,12 @@ class Call(Stage):
         self._fn, self._ordered, self._executor = fn, ordered, executor
         with self.checking():
             check_callable(fn)
-            if workers is executors.DEFAULT_WORKERS:
-                workers = executors.default_workers(executor)
+            if workers is placement.DEFAULT_WORKERS:
+                workers = placement.default_workers(executor)
             self._workers = checked_count(workers, "workers")
             self._awaits = is_async(fn) or _is_async_generator(fn)
             if executor is not None:
-                executors.check(executor, self._awaits)
+                placement.check(executor, self._awaits)
 
     def staff(self, station: Station) -> None:
         work = functools.partial(self._work_with, self._placement(station))
@@ -66,7 +66,7 @@ class Call(Stage):
         """Each worker of the run enters this, to get what it calls."""
         if self._executor is None:
             return nullcontext(self._fn)
-        return executors.Placement(self._executor, self._fn, self._workers, station.end)
+        return placement.Placement(self._executor, self._fn, self._workers, station.end)
 
     async def apply(self, fn: Function, worker: Worker) -> None:
         raise NotImplementedError

@@ -5,7 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from chankit._core.nested import is_leaf, map_leaves
-from chankit.pipeline.transfers import is_on_device
+
+
+def is_on_device(leaf: object) -> bool:
+    return hasattr(leaf, "start_download") and getattr(leaf, "device", None) is not None
 
 
 def stack(items: Iterable[Any]) -> Any:

@@ -3,8 +3,8 @@
 import inspect
 from typing import Any
 
-from chankit.pipeline.failures import unless_stopping
-from chankit.pipeline.worker import Worker
+from chankit.pipeline.engine.failures import unless_stopping
+from chankit.pipeline.engine.worker import Worker
 from chankit.tasks.cancellation import is_cancellation, shielded
 
 

@@ -76,17 +76,17 @@ def _place(
 ) -> Iterator[Function]:
     """Entering must not wait in chankit. `end` ends the stage."""
     if executor == "processes":
-        from chankit.pipeline import processes
+        from chankit.pipeline.executors import processes
 
         with processes.in_own_pool(fn, workers, end) as call:
             yield call
     elif _is_pool(executor):
-        from chankit.pipeline import processes
+        from chankit.pipeline.executors import processes
 
         with processes.submitting(executor, fn) as submit:
             yield lambda item: _result(submit(item))
     elif _is_client(executor) or _is_client(getattr(executor, "_client", None)):
-        from chankit.pipeline import dask
+        from chankit.pipeline.executors import dask
 
         with dask.submitting(executor, fn) as submit:
             yield lambda item: _result(submit(item))

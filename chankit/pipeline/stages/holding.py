@@ -9,11 +9,11 @@ from typing import Any
 from chankit._core.errors import ChannelClosed, checked_count, checked_timeout
 from chankit.channels.channel import Channel
 from chankit.channels.state import Overflow
-from chankit.pipeline.failures import ending, refuse, unless_stopping
-from chankit.pipeline.link import Link
-from chankit.pipeline.stages import Stage, check_callable
-from chankit.pipeline.wiring import Station, Wiring
-from chankit.pipeline.worker import Worker
+from chankit.pipeline.engine.failures import ending, refuse, unless_stopping
+from chankit.pipeline.engine.link import Link
+from chankit.pipeline.engine.wiring import Station, Wiring
+from chankit.pipeline.engine.worker import Worker
+from chankit.pipeline.stages.stage import Stage, check_callable
 from chankit.tasks.task import is_async
 
 

@@ -16,8 +16,8 @@ from typing import Any, Final
 
 from chankit._core.errors import ChannelClosed
 from chankit.channels.channel import Channel
-from chankit.pipeline.wiring import Body, Station
-from chankit.pipeline.worker import STARVED, Worker
+from chankit.pipeline.engine.wiring import Body, Station
+from chankit.pipeline.engine.worker import STARVED, Worker
 
 # Each place costs a channel before the first item comes, so a vast capacity must not set them.
 MOST_SPARE_PLACES: Final = 1024

@@ -18,16 +18,16 @@ from chankit._core.errors import ChannelClosed
 from chankit._core.scope import CancelScope
 from chankit.channels.channel import Channel
 from chankit.channels.state import Overflow
-from chankit.pipeline.failures import unless_stopping
-from chankit.pipeline.link import Link
-from chankit.pipeline.worker import BUSY, IDLE, Worker
+from chankit.pipeline.engine.failures import unless_stopping
+from chankit.pipeline.engine.link import Link
+from chankit.pipeline.engine.worker import BUSY, IDLE, Worker
 from chankit.tasks.task import Task, prepare
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from chankit.pipeline.stages import Stage
-    from chankit.pipeline.trace import Trace, Track
+    from chankit.pipeline.engine.trace import Trace, Track
+    from chankit.pipeline.stages.stage import Stage
 
 Body = Callable[[Any], Coroutine[Any, Any, None]]
 

@@ -10,11 +10,11 @@ from typing import Any
 from chankit._core.errors import ChannelClosed
 from chankit._core.outcomes import Closed, Received
 from chankit.channels.channel import Channel
-from chankit.pipeline.failures import ending
-from chankit.pipeline.link import Link
-from chankit.pipeline.stages import Stage
-from chankit.pipeline.wiring import Station, Wiring
-from chankit.pipeline.worker import BUSY, STARVED, Worker
+from chankit.pipeline.engine.failures import ending
+from chankit.pipeline.engine.link import Link
+from chankit.pipeline.engine.wiring import Station, Wiring
+from chankit.pipeline.engine.worker import BUSY, STARVED, Worker
+from chankit.pipeline.stages.stage import Stage
 from chankit.select.algorithm import select
 
 

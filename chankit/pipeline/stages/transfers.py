@@ -6,14 +6,11 @@ import functools
 from typing import Any
 
 from chankit._core.nested import flatten, map_leaves
-from chankit.pipeline.calls import Map
-from chankit.pipeline.executors import Function
-from chankit.pipeline.stages import Stage
-from chankit.pipeline.worker import BUSY, STARVED, Worker
-
-
-def is_on_device(leaf: object) -> bool:
-    return hasattr(leaf, "start_download") and getattr(leaf, "device", None) is not None
+from chankit.pipeline.data.stacking import is_on_device
+from chankit.pipeline.engine.worker import BUSY, STARVED, Worker
+from chankit.pipeline.executors.placement import Function
+from chankit.pipeline.stages.calls import Map
+from chankit.pipeline.stages.stage import Stage
 
 
 class ToDevice(Map):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from chankit.pipeline.link import Link
-from chankit.pipeline.wiring import Station, Wiring
-from chankit.pipeline.worker import BLOCKED, BUSY, STARVED
+from chankit.pipeline.engine.link import Link
+from chankit.pipeline.engine.wiring import Station, Wiring
+from chankit.pipeline.engine.worker import BLOCKED, BUSY, STARVED
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from typing import Any
 
 from chankit._core.errors import ChannelClosed
 from chankit.channels.channel import Channel, Duplex
-from chankit.pipeline.failures import ending, unless_stopping
-from chankit.pipeline.link import Link
-from chankit.pipeline.stages import Stage, check_callable
-from chankit.pipeline.wiring import Station, Wiring
-from chankit.pipeline.worker import BLOCKED, BUSY, IDLE, STARVED, Worker
+from chankit.pipeline.engine.failures import ending, unless_stopping
+from chankit.pipeline.engine.link import Link
+from chankit.pipeline.engine.wiring import Station, Wiring
+from chankit.pipeline.engine.worker import BLOCKED, BUSY, IDLE, STARVED, Worker
+from chankit.pipeline.stages.stage import Stage, check_callable
 from chankit.tasks.task import is_async
 
 

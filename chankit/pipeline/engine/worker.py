@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Final
 
 from chankit._core.errors import ChannelClosed, annotate
 from chankit.channels.ends import Receiver, Sender
-from chankit.pipeline.failures import Failure, ending, unmistakable
+from chankit.pipeline.engine.failures import Failure, ending, unmistakable
 from chankit.tasks.clock import asleep
 
 if TYPE_CHECKING:
-    from chankit.pipeline.link import Link
-    from chankit.pipeline.wiring import Station
+    from chankit.pipeline.engine.link import Link
+    from chankit.pipeline.engine.wiring import Station
 
 BUSY: Final = 0
 STARVED: Final = 1

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from chankit.pipeline.worker import BLOCKED, BUSY, STARVED
+from chankit.pipeline.engine.worker import BLOCKED, BUSY, STARVED
 from chankit.tasks.clock import now
 
 MOST_SPANS = 500_000

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from typing import Any, Final
 
 from chankit._core.errors import checked_count
-from chankit.pipeline.link import Link
-from chankit.pipeline.wiring import Station, Wiring
-from chankit.pipeline.worker import Worker
+from chankit.pipeline.engine.link import Link
+from chankit.pipeline.engine.wiring import Station, Wiring
+from chankit.pipeline.engine.worker import Worker
 from chankit.tasks.task import name_of
 
 # Small items need a deep buffer, to spread the cost of waking a thread. Batches and device arrays

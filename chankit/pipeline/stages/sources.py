@@ -9,12 +9,12 @@ from typing import Any
 
 from chankit._core.errors import ChannelClosed
 from chankit.channels.ends import Receiver
-from chankit.pipeline.failures import ending, unless_stopping, unmistakable
-from chankit.pipeline.iterators import give_each
-from chankit.pipeline.link import Link
-from chankit.pipeline.stages import Stage
-from chankit.pipeline.wiring import Station, Wiring
-from chankit.pipeline.worker import STARVED, Worker
+from chankit.pipeline.engine.failures import ending, unless_stopping, unmistakable
+from chankit.pipeline.engine.iterators import give_each
+from chankit.pipeline.engine.link import Link
+from chankit.pipeline.engine.wiring import Station, Wiring
+from chankit.pipeline.engine.worker import STARVED, Worker
+from chankit.pipeline.stages.stage import Stage
 from chankit.tasks.task import is_async
 
 _KINDS = "an iterable, an async iterable or a channel"

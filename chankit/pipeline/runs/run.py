@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Final, Self, TypeVar
 from chankit._core.caller import visit
 from chankit._core.compiled import Latch, running_loop
 from chankit.channels.ends import Sender
-from chankit.pipeline.failures import Failure
-from chankit.pipeline.outlet import Outlet
-from chankit.pipeline.stages import Stage
-from chankit.pipeline.statistics import RunStats, measure
-from chankit.pipeline.wiring import Wiring
+from chankit.pipeline.engine.failures import Failure
+from chankit.pipeline.engine.wiring import Wiring
+from chankit.pipeline.runs.outlet import Outlet
+from chankit.pipeline.runs.statistics import RunStats, measure
+from chankit.pipeline.stages.stage import Stage
 from chankit.tasks.cancellation import shielded
 
 if TYPE_CHECKING:
@@ -138,14 +138,14 @@ class _Execution:
         with ExitStack() as cleanup:
             trace = None
             if trace_path is not None:
-                from chankit.pipeline.trace import Trace
+                from chankit.pipeline.engine.trace import Trace
 
                 trace = Trace(trace_path)
                 cleanup.callback(trace.write)
             self.wiring = Wiring(errors, trace, loop)
             self.output = last.wire(self.wiring).expose()
             if progress:
-                from chankit.pipeline.progress import Progress
+                from chankit.pipeline.runs.progress import Progress
 
                 bar = Progress(last.length(), self.stats)
                 cleanup.callback(bar.close)

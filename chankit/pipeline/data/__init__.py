@@ -1,0 +1,1 @@
+"""Pure functions of data: batches, orders and seeds."""

@@ -1,0 +1,1 @@
+"""Where a stage's calls run, if not on its own threads."""

@@ -1,0 +1,1 @@
+"""A run as its consumer sees it."""
