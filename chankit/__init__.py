@@ -19,7 +19,7 @@ from chankit.channels import (
 )
 
 if TYPE_CHECKING:
-    from chankit.pipeline import Failure, Pipeline, Run, RunStats, StageStats, stack
+    from chankit.pipeline import Batcher, Failure, Pipeline, Run, RunStats, StageStats, stack
     from chankit.processes.channel import ProcessChannel
     from chankit.processes.errors import ProcessDied
     from chankit.processes.pool import ProcessPool
@@ -59,6 +59,7 @@ __version__ = _version.VERSION
 
 __all__ = [
     "ArraySpec",
+    "Batcher",
     "Cancelled",
     "Channel",
     "ChannelClosed",
