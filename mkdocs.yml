@@ -6,6 +6,7 @@ nav:
   - tasks.md
   - asyncio.md
   - pipelines.md
+  - serving.md
   - devices.md
   - vector-and-reader.md
   - graphs.md
