@@ -1,5 +1,7 @@
 """Pipelines: stages of tasks, joined by bounded channels.
 
+The folders import only those before them: `data`, `engine`, `executors`, `stages`, `runs`.
+
 A `Pipeline` holds a tree of `Stage` descriptions. A `Run` has each of them add a `Station` to a
 `Wiring`. A station's `Worker`s take from the `Link` before it and give to its own.
 """

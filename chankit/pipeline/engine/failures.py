@@ -10,18 +10,31 @@ from chankit.tasks.cancellation import is_cancellation
 _MEANS_THE_END = (StopIteration, StopAsyncIteration, GeneratorExit, ChannelClosed)
 
 
-class Failure(NamedTuple):
+class _Fields(NamedTuple):
+    stage: str
+    item: Any
+    error: BaseException
+
+
+class Failure(_Fields):
     """An item that a stage could not process.
 
     Attributes:
         stage: the stage's name.
         item: what the stage was given.
         error: what it raised.
+        position: of the item in its source, or its index in an `indexed` data set. A batch has its
+            first item's, and what `through` gives has `None`. It is not one of the tuple's fields.
     """
 
-    stage: str
-    item: Any
-    error: BaseException
+    position: int | None = None
+
+
+class Fatal(BaseException):
+    """Stands for an `error` that ends its stage, whatever the stage or the run would survive."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
 
 
 def unless_stopping(error: BaseException) -> BaseException:

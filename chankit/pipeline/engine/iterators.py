@@ -3,20 +3,21 @@
 import inspect
 from typing import Any
 
-from chankit.pipeline.engine.failures import unless_stopping
+from chankit.pipeline.engine.origin import ONE, Origin
 from chankit.pipeline.engine.worker import Worker
 from chankit.tasks.cancellation import is_cancellation, shielded
 
 
 async def give_each(
-    iterator: Any, awaits: bool, worker: Worker, weight: int = 0
+    iterator: Any, awaits: bool, worker: Worker, whole: Origin | None = None
 ) -> tuple[int, BaseException | None]:
     """Give items until `iterator` ends. Return how many it had, and its exception if it failed.
 
-    Each item takes over one of `weight`, or is new to the run once that is used up.
+    The items are pieces of `whole`, or else a source's. Each takes over one of its weight, or is
+    new to the run once that is used up.
     """
     end = StopAsyncIteration if awaits else StopIteration
-    count, thrown = 0, None
+    count, thrown, weight = 0, None, 0 if whole is None else whole.weight
     # Where `give` would be a plain send, skip it: it costs more than a cheap item does.
     outbox, gauge = worker.outbox, worker.outbox.gauge
     room = outbox.capacity if worker.hurries and outbox.bare and not outbox.recorded else 0
@@ -31,7 +32,7 @@ async def give_each(
             except end:
                 return count, None
             except BaseException as error:
-                return count, unless_stopping(error)
+                return count, error
             worker.in_iterator, thrown = False, None
             count += 1
             worker.created += count > weight
@@ -40,7 +41,9 @@ async def give_each(
                     outbox.channel.send(item)
                     outbox.items += 1
                 else:
-                    await worker.give(item, 1, last=False)
+                    await worker.give(
+                        item, ONE if outbox.bare else _origin(whole, count - 1), False
+                    )
             except BaseException as error:
                 if not _is_for_the_generator(error, iterator, worker):
                     raise
@@ -49,6 +52,10 @@ async def give_each(
     finally:
         worker.in_iterator = False
         await _close(iterator)
+
+
+def _origin(whole: Origin | None, number: int) -> Origin:
+    return Origin(1, number) if whole is None else whole.part(number, 1)
 
 
 def _is_for_the_generator(error: BaseException, iterator: object, worker: Worker) -> bool:

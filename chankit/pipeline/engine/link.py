@@ -1,8 +1,5 @@
 """The channel between two stages, and the count of what went through it.
 
-A run accounts for every item of its source. So each item travels with a *weight*: how many items
-it stands for, which is more than one for a batch.
-
 Stages use only a channel's public calls. Whatever they need of its inner state, they get here.
 """
 
@@ -10,10 +7,12 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
-from chankit.channels.channel import Duplex
+from chankit.channels.channel import Channel, Duplex
+from chankit.pipeline.engine.observed import ObservedState
+from chankit.pipeline.engine.origin import ONE, Origin
 
 # Room for the weights of items that cancelled receivers put back, on top of a full buffer.
 _PUT_BACK = 64
@@ -27,24 +26,24 @@ class Gauge(Protocol):
 class Link:
     """A channel with one sender, so that it always holds the latest items that were sent.
 
-    It carries `(item, weight)` pairs, unless it is `bare`: because every weight is 1, or because a
-    user's code reads it.
+    It carries `(item, origin)` pairs, unless it is `bare`: because every origin is `ONE`, or
+    because a user's code reads it.
 
     Attributes:
         gauge: says how many items are `buffered`, without the lock. With one reader and one sender,
             that tells whether a call will wait. A native channel's always says 0.
-        stop: tells the sender that nobody will read any more.
+        cut: stops the sender, and returns the links that this leaves with no reader.
         items: how many were sent, as counted by the sender.
         recorded: whether the sender must also call `record`, because weights would be lost.
         refill: if set, the link has no sending task. Its reader calls this when it is empty, and
             learns whether it has items again.
     """
 
-    def __init__(self, channel: Duplex[Any], stop: Callable[[], object], weighty: bool) -> None:
-        self.channel, self._state, self.stop = channel, channel._state, stop
+    def __init__(self, channel: Duplex[Any], cut: Callable[[], Sequence[Link]], bare: bool) -> None:
+        self.channel, self._state, self.cut = channel, channel._state, cut
         self.gauge: Gauge = self._state
         self.capacity = int(channel.capacity)
-        self.bare = not weighty
+        self.bare = bare
         self.recorded = self._state.overflow != "block"
         self.refill: Callable[[], bool] | None = None
         self.items = self.dropped_items = self.dropped = 0
@@ -58,9 +57,35 @@ class Link:
         self.bare = True
         return self
 
-    def unpack(self, message: Any) -> tuple[Any, int]:
-        """The item and the weight of something that was received."""
-        return (message, 1) if self.bare else message
+    def expose_and_follow(self) -> ObservedState:
+        """Instead, unpack each item as it is received, and return what knows the latest origin."""
+        self.recorded = True
+        (state := self.observe()).unpacks = True
+        return state
+
+    def observe(self) -> ObservedState:
+        """Before anything is sent."""
+        if not isinstance(state := self._state, ObservedState):
+            state = ObservedState(state.capacity, state.element, state.name, state.overflow)
+            self.channel, self._state, self.gauge = Channel._over(state), state, state
+        return state
+
+    def stop(self) -> None:
+        """Tell every stage before it that nobody will read any more."""
+        links = [self]
+        while links:
+            links += reversed(links.pop().cut())
+
+    def unpack(self, message: Any) -> tuple[Any, Origin]:
+        return (message, ONE) if self.bare else message
+
+    def put(self, item: Any, origin: Origin) -> bool:
+        """Send from inside a step of its own channel, if that needs no waiting. Return whether."""
+        if sent := bool(self._state.send_some([item if self.bare else (item, origin)], 0)):
+            self.items += 1
+            if self.recorded:
+                self.record(origin.weight)
+        return sent
 
     def stock(self, items: Iterator[Any]) -> int:
         """For `refill`: fill the empty buffer from `items`, and return how many that took."""
@@ -100,9 +125,15 @@ class Link:
         """Close it. Unlike the channel's own call, this is no place for a simulation to switch."""
         self._state.run(self._state.close, error)
 
-    def discard(self, error: BaseException) -> None:
-        """Close it, and let go of what it holds."""
+    def discard(self, error: BaseException) -> list[Any]:
+        """Close it, and take out the items that it holds."""
         self.shut(error)
         left_over: list[Any] = []
-        self._state.run(self._state.recv_some, left_over, self.capacity + _PUT_BACK)
+        state = self._state
+        drain = super(ObservedState, state) if isinstance(state, ObservedState) else state
+        state.run(drain.recv_some, left_over, self.capacity + _PUT_BACK)  # as no reader
         self._left_over = len(left_over)
+        return [item for message in left_over for item in self.items_in(message)]
+
+    def items_in(self, message: Any) -> Sequence[Any]:
+        return [self.unpack(message)[0]]

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from chankit.pipeline.engine.worker import BLOCKED, BUSY, STARVED
+from chankit.pipeline.engine.tally import BLOCKED, BUSY, STARVED, Track
 from chankit.tasks.clock import now
 
 MOST_SPANS = 500_000
@@ -19,7 +19,7 @@ _WAITS = {STARVED: "starved", BLOCKED: "blocked"}
 _CATEGORIES = {BUSY: "busy", **_WAITS}
 
 
-class Track:
+class _Track:
     """One worker's line in the trace."""
 
     def __init__(self, trace: Trace, name: str, number: int, stream: Any) -> None:
@@ -51,7 +51,7 @@ class Trace:
         if stream is not None and stream not in self._streams:
             process = self._processes.setdefault(stream.device.name, len(self._processes) + 1)
             self._streams[stream] = process, self._number(process, name)
-        return Track(self, name, self._number(_HOST, name), stream)
+        return _Track(self, name, self._number(_HOST, name), stream).add
 
     def collect(self, stream: Any) -> None:
         """Take the spans of the work that `stream` has finished."""

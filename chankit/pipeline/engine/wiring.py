@@ -7,29 +7,36 @@ cancellation. The tasks are in no group, so that the consumer is in no cancel sc
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Protocol
 
 from chankit._core.caller import current_strand, visit
 from chankit._core.compiled import running_loop
-from chankit._core.errors import ChannelClosed
 from chankit._core.scope import CancelScope
 from chankit.channels.channel import Channel
 from chankit.channels.state import Overflow
-from chankit.pipeline.engine.failures import unless_stopping
+from chankit.pipeline.engine.leftovers import Leftovers
 from chankit.pipeline.engine.link import Link
-from chankit.pipeline.engine.worker import BUSY, IDLE, Worker
+from chankit.pipeline.engine.options import RunOptions
+from chankit.pipeline.engine.tally import Tally, Track
 from chankit.tasks.task import Task, prepare
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from chankit.pipeline.engine.trace import Trace, Track
-    from chankit.pipeline.stages.stage import Stage
+    from chankit.pipeline.engine.trace import Trace
 
-Body = Callable[[Any], Coroutine[Any, Any, None]]
+
+class Described(Protocol):
+    """What a station needs of its stage."""
+
+    name: str
+    capacity: int
+    device: Any
+    has_origins: bool
 
 
 class Station:
@@ -38,19 +45,23 @@ class Station:
     Attributes:
         elsewhere: a test of whether its thread may be blocked outside chankit, for good.
         device_seconds: how long others have waited for the work on its stream.
+        loads: whether its items are indices of a data set.
+        replaces: whether it makes up for an item that fails, so that the run can go on.
     """
 
+    loads = replaces = False
+
     def __init__(
-        self, wiring: Wiring, stage: Stage, inputs: Sequence[Link], overflow: Overflow = "block"
+        self, wiring: Wiring, stage: Described, inputs: Sequence[Link], overflow: Overflow = "block"
     ) -> None:
         self.wiring = wiring
         self.name = stage.name
         self.inputs = inputs
-        self.workers: list[Worker] = []
+        self.workers: list[Tally] = []
         output: Channel[Any] = Channel(
             stage.capacity, name=f"output of {self.name}", overflow=overflow
         )
-        self.outbox: Link = wiring.link(output, self.stop, stage.bulky)
+        self.outbox: Link = wiring.link(output, self.cut, stage.has_origins)
         self.stream = stage.device and stage.device.stream(self.name, traced=bool(wiring.trace))
         self.device_seconds = 0.0
         self.elsewhere: Callable[[], bool] | None = None
@@ -58,12 +69,6 @@ class Station:
         self.scope = CancelScope()
         self.scope.attach(wiring.scope)
         wiring.stations.append(self)
-
-    def add(self, worker: Worker, body: Body, *, leads: bool = True) -> Task[None]:
-        """Plan a task. The stage ends when the one that `leads` does, or when any breaks."""
-        self.workers.append(worker)
-        work = functools.partial(self._work, worker, body, leads)
-        return self.wiring.plan(self, work, worker.awaits)
 
     def track(self) -> Track | None:
         """The next worker's place in the trace."""
@@ -75,17 +80,31 @@ class Station:
 
     def stop(self) -> None:
         """Cancel its tasks, and those of the stages that feed it."""
-        if not self.is_stopped():
-            visit("cancel")
-            self.scope.cancel()
-            for link in self.inputs:
-                link.stop()
+        for link in self.cut():
+            link.stop()
+
+    def cut(self) -> Sequence[Link]:
+        """Cancel its own tasks, and return the links that they will no longer read."""
+        if self.is_stopped():
+            return ()
+        visit("cancel")
+        self.scope.cancel()
+        return self.inputs
 
     def end(self, error: BaseException | None) -> None:
         # Upstream first: once the consumer learns of the end, no stage takes another item.
         self.ended_at = self.wiring.runtime.now()
         self.stop()
         self.outbox.channel.close(error)
+
+    def survives(self, error: BaseException) -> bool:
+        """Whether the run may go on after an item fails with `error`."""
+        return (self.replaces or self.wiring.reports) and isinstance(error, Exception)
+
+    def abandon(self, *items: Any) -> None:
+        """Note items that a task holds as it stops."""
+        if self.wiring.leftovers is not None:
+            self.wiring.leftovers.add(*items)
 
     def created(self) -> int:
         """The weight that it has added to the run."""
@@ -100,21 +119,6 @@ class Station:
                 totals[worker.phase] += max(0.0, now - worker.since)
         return totals
 
-    async def _work(self, worker: Worker, body: Body, leads: bool) -> None:
-        error = None
-        worker.switch(BUSY)
-        try:
-            with self.stream or nullcontext():
-                await body(worker)
-        except ChannelClosed as closed:
-            error = closed.error
-        except BaseException as broken:
-            error, leads = worker.halt(0, unless_stopping(broken)).error, True
-        finally:
-            worker.switch(IDLE)
-        if leads:
-            self.end(error)
-
 
 class Wiring:
     """Stages add to it, and then it is started.
@@ -122,16 +126,23 @@ class Wiring:
     Attributes:
         taps: the link from which each branch of a broadcast has yet to read.
         fatal: each error that has ended a stage, and the weight of its item.
+        reports: whether an item's failure is reported, and the run goes on.
+        failures: numbers those, from 1.
     """
 
-    def __init__(self, errors: Any, trace: Trace | None, loop: AbstractEventLoop | None) -> None:
+    def __init__(
+        self, options: RunOptions, trace: Trace | None, loop: AbstractEventLoop | None
+    ) -> None:
         self.runtime = current_strand().runtime
-        self.errors = errors
+        self.options = options
+        self.reports = options.errors is not None or options.max_failures is not None
+        self.failures = itertools.count(1)
+        self.leftovers = None if options.on_abandon is None else Leftovers(options.on_abandon)
         self.trace = trace
         self.stations: list[Station] = []
-        self.sources: list[Worker] = []
+        self.sources: list[Tally] = []
         self.links: list[Link] = []
-        self.taps: dict[Stage, Link] = {}
+        self.taps: dict[object, Link] = {}
         self.fatal: list[tuple[BaseException, int]] = []
         self.tasks: dict[Task[None], Station | None] = {}
         self.started_at = self.runtime.now()
@@ -140,14 +151,10 @@ class Wiring:
         self._consumer_blocks = loop is None
         self._unstarted: list[Callable[[], None]] = []
 
-    def link(self, channel: Any, stop: Callable[[], object], weighty: bool = True) -> Link:
-        """`weighty` is false if every item's weight will be 1."""
-        self.links.append(link := Link(channel, stop, weighty))
+    def link(self, channel: Any, cut: Callable[[], Sequence[Link]], has_origins: bool) -> Link:
+        # A report says where its item came from.
+        self.links.append(link := Link(channel, cut, bare=not (has_origins or self.reports)))
         return link
-
-    def survives(self, error: BaseException) -> bool:
-        """Whether the run goes on after an item fails with `error`."""
-        return self.errors is not None and isinstance(error, Exception)
 
     def plan(
         self, station: Station | None, work: Callable[[], Coroutine[Any, Any, None]], awaits: bool

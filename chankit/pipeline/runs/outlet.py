@@ -14,6 +14,7 @@ from chankit._core.outcomes import Outcome
 from chankit.channels.channel import Channel
 from chankit.channels.elements import ANYTHING
 from chankit.channels.ends import Receiver
+from chankit.pipeline.engine.observed import ObservedPort
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -74,8 +75,8 @@ class Outlet(Receiver[T_co]):
         raise error
 
     def _port(self) -> Port:
-        self._state.receiving()  # which may refuse
-        return _NotingPort(self._state, self._met)
+        is_observed = isinstance(self._state.receiving(), ObservedPort)  # which may refuse
+        return (_ObservedNotingPort if is_observed else _NotingPort)(self._state, self._met)
 
 
 def _note(result: Any, met: list[BaseException]) -> None:
@@ -93,6 +94,10 @@ class _NotingPort(ReceivePort):
     def outcome(self, key: Any, case: Any, result: Any) -> Outcome:
         _note(result, self._met)
         return super().outcome(key, case, result)
+
+
+class _ObservedNotingPort(_NotingPort, ObservedPort):
+    __slots__ = ()
 
 
 class _Unreadable(ChannelState):

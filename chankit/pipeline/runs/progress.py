@@ -5,7 +5,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from chankit.pipeline.runs.statistics import RunStats, printable
+from chankit.pipeline.engine.reports import printable
+from chankit.pipeline.runs.statistics import RunStats
 from chankit.tasks.clock import sleep
 
 REFRESH_SECONDS = 0.1

@@ -7,16 +7,16 @@ import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Final, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
 
 from chankit._core.caller import visit
 from chankit._core.compiled import Latch, running_loop
-from chankit.channels.ends import Sender
-from chankit.pipeline.engine.failures import Failure
+from chankit.pipeline.engine.options import RunOptions
 from chankit.pipeline.engine.wiring import Wiring
+from chankit.pipeline.runs.bookmark import Bookmark
 from chankit.pipeline.runs.outlet import Outlet
 from chankit.pipeline.runs.statistics import RunStats, measure
-from chankit.pipeline.stages.stage import Stage
+from chankit.pipeline.stages.stage import Stage, output_of
 from chankit.tasks.cancellation import shielded
 
 if TYPE_CHECKING:
@@ -42,13 +42,13 @@ class Run(Outlet[T_co]):
     def __init__(
         self,
         last: Stage,
-        errors: Sender[Failure] | None,
+        options: RunOptions,
+        bookmark: Bookmark,
         progress: bool,
         trace: str | os.PathLike[str] | None,
     ) -> None:
-        if errors is not None and not hasattr(errors, "asend"):
-            raise TypeError(f"errors must be a channel to send to, not a {type(errors).__name__}")
-        self._last, self._options = last, (errors, progress, trace)
+        self._last, self._bookmark = last, bookmark
+        self._options = options, bookmark, progress, trace
         super().__init__(_NOT_ENTERED)
         self._execution: _Execution | None = None
 
@@ -58,6 +58,14 @@ class Run(Outlet[T_co]):
             raise RuntimeError(_NOT_ENTERED)
         visit("stats")
         return self._execution.stats()
+
+    def state(self) -> dict[str, Any]:
+        """The place after the last item that was received, for `run(resume=)`. JSON can hold it.
+
+        Raises:
+            TypeError: the source is not `indexed`, or a stage cannot be resumed.
+        """
+        return self._bookmark.state()
 
     def __enter__(self) -> Self:
         execution = self._prepare(None)
@@ -127,7 +135,8 @@ class _Execution:
     def __init__(
         self,
         last: Stage,
-        errors: Sender[Failure] | None,
+        options: RunOptions,
+        bookmark: Bookmark,
         progress: bool,
         trace_path: str | os.PathLike[str] | None,
         loop: AbstractEventLoop | None,
@@ -142,12 +151,13 @@ class _Execution:
 
                 trace = Trace(trace_path)
                 cleanup.callback(trace.write)
-            self.wiring = Wiring(errors, trace, loop)
-            self.output = last.wire(self.wiring).expose()
+            self.wiring = Wiring(options, trace, loop)
+            self.output = output_of(last, self.wiring)
+            bookmark.expose(self.output)
             if progress:
                 from chankit.pipeline.runs.progress import Progress
 
-                bar = Progress(last.length(), self.stats)
+                bar = Progress(bookmark.total(), self.stats)
                 cleanup.callback(bar.close)
                 self.wiring.plan(None, bar.follow, awaits=False)
             self._cleanup = cleanup.pop_all()
@@ -181,8 +191,11 @@ class _Execution:
     def __exit__(self, *exception: object) -> None:
         with self._cleanup:
             self._left_at = self.wiring.runtime.now()
-            for link in self.wiring.links:
-                link.discard(RuntimeError(_LEFT))
+            # The last links are the oldest items'.
+            buffered = [link.discard(RuntimeError(_LEFT)) for link in self.wiring.links][::-1]
             for station in self.wiring.stations:
                 if station.stream is not None:
                     station.stream.close()
+            if (leftovers := self.wiring.leftovers) is not None:
+                items = [item for held in buffered for item in held]
+                leftovers.finish(items, next(iter(self._met), None))

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from chankit.pipeline.engine.link import Link
+from chankit.pipeline.engine.reports import printable
+from chankit.pipeline.engine.tally import BLOCKED, BUSY, STARVED
 from chankit.pipeline.engine.wiring import Station, Wiring
-from chankit.pipeline.engine.worker import BLOCKED, BUSY, STARVED
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class StageStats:
         busy: time in its function, and time that `to_host` waited for its work on a device.
         starved: time waiting for input.
         blocked: time waiting for room for its output.
+        retried: how many calls it has made again.
     """
 
     name: str
@@ -34,6 +36,7 @@ class StageStats:
     busy: float
     starved: float
     blocked: float
+    retried: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,11 @@ class RunStats:
         stages: each stage, after those that feed it.
         seconds: since the run began, until it was left.
         taken: items taken from the source.
-        added: items that `flat_map`, `broadcast` and `through` made, less those that `through`
-            combined or left out.
+        added: further items that stages made or repeated, less those that `through` combined or
+            left out.
         delivered: items that the consumer has received.
         failed: items sent to `errors=`, and the one whose exception the consumer got.
-        dropped: items that `filter`, `drop_last` or a full `buffer` left out.
+        dropped: items that a stage such as `filter` or `skip` left out.
         abandoned: items that were still on their way when the run was left; 0 until then.
     """
 
@@ -105,11 +108,6 @@ class RunStats:
         )
 
 
-def printable(text: str) -> str:
-    """`text` with escapes for whatever a terminal would act on."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
 def measure(
     wiring: Wiring, output: Link, raised: BaseException | None, left_at: float | None
 ) -> RunStats:
@@ -151,4 +149,5 @@ def _measure_stage(station: Station, now: float) -> StageStats:
         busy=seconds[BUSY] + on_device,
         starved=seconds[STARVED],
         blocked=max(0.0, seconds[BLOCKED] - on_device),
+        retried=sum(worker.retried for worker in workers),
     )

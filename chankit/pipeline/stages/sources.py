@@ -11,10 +11,11 @@ from chankit._core.errors import ChannelClosed
 from chankit.channels.ends import Receiver
 from chankit.pipeline.engine.failures import ending, unless_stopping, unmistakable
 from chankit.pipeline.engine.iterators import give_each
-from chankit.pipeline.engine.link import Link
+from chankit.pipeline.engine.origin import ONE, Origin
+from chankit.pipeline.engine.tally import STARVED
 from chankit.pipeline.engine.wiring import Station, Wiring
-from chankit.pipeline.engine.worker import STARVED, Worker
-from chankit.pipeline.stages.stage import Stage
+from chankit.pipeline.engine.worker import Worker
+from chankit.pipeline.stages.stage import Stage, Wires
 from chankit.tasks.task import is_async
 
 _KINDS = "an iterable, an async iterable or a channel"
@@ -32,22 +33,26 @@ class Source(Stage):
                 f"one, not a {type(source).__name__}"
             )
 
-    def length(self) -> int | None:
+    def length(self, given: int) -> int | None:
         if not isinstance(self._source, Sized) or isinstance(self._source, Receiver):
             return None
         try:
             return len(self._source)
-        except (TypeError, OverflowError):  # a loader of a stream, or a vast range
+        except (TypeError, NotImplementedError, OverflowError):  # a stream, or a vast range
             return None
 
-    def wire_for_worker(self, wiring: Wiring) -> Link:
+    total = length
+
+    def wire(self, wiring: Wiring, may_refill: bool = False) -> Wires:
         # Reading these runs no user code and cannot block, so it needs no thread of its own.
-        if type(self._source) not in (list, tuple, range) or self.capacity == 0:
-            return self.wire(wiring)
+        if not may_refill or type(self._source) not in (list, tuple, range) or self.capacity == 0:
+            return (yield from super().wire(wiring))
         station = Station(wiring, self, ())
-        station.workers.append(worker := Worker(station))
-        wiring.sources.append(worker)
-        station.outbox.refill = functools.partial(_refill, iter(self._source), worker)
+        wiring.sources.append(worker := Worker(station))
+        messages: Iterator[Any] = iter(self._source)
+        if not station.outbox.bare:
+            messages = ((item, Origin(1, index)) for index, item in enumerate(messages))
+        station.outbox.refill = functools.partial(_refill, messages, worker)
         return station.outbox
 
     def staff(self, station: Station) -> None:
@@ -57,7 +62,7 @@ class Source(Stage):
         station.wiring.sources.append(worker)
         station.elsewhere = lambda: worker.in_iterator
         body = _receive if isinstance(items, Receiver) else _iterate
-        station.add(worker, functools.partial(body, items))
+        worker.plan(functools.partial(body, items))
 
     def _items(self) -> Any:
         items = self._source if _has_items(self._source) else self._source()
@@ -107,7 +112,7 @@ async def _receive(channel: Receiver[Any], worker: Worker) -> None:
                 return
             raise ending(unmistakable(closed.error, worker.station.name)) from None
         worker.created += 1
-        await worker.give(item, 1, last=False)
+        await worker.give(item, ONE if worker.outbox.bare else Origin(1, worker.created - 1), False)
         del item
 
 
@@ -117,10 +122,10 @@ async def _iterate(items: Any, worker: Worker) -> None:
         iterator = aiter(items) if worker.awaits else _iter(items)
     except BaseException as error:  # even `ChannelClosed`, which would pass for the end
         worker.in_iterator = False
-        raise worker.halt(0, unless_stopping(error)) from None
+        raise worker.halt(unless_stopping(error)) from None
     worker.position, failure = await give_each(iterator, worker.awaits, worker)
     if failure is not None:
-        raise worker.halt(0, failure, 1)
+        raise worker.halt(unless_stopping(failure), 1)
 
 
 def _iter(items: Any) -> Any:

@@ -6,6 +6,7 @@ the function may use those channels in any way, and they may be compiled ones.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
@@ -14,8 +15,10 @@ from chankit._core.errors import ChannelClosed
 from chankit.channels.channel import Channel, Duplex
 from chankit.pipeline.engine.failures import ending, unless_stopping
 from chankit.pipeline.engine.link import Link
+from chankit.pipeline.engine.origin import ONE
+from chankit.pipeline.engine.tally import BLOCKED, BUSY, IDLE, STARVED
 from chankit.pipeline.engine.wiring import Station, Wiring
-from chankit.pipeline.engine.worker import BLOCKED, BUSY, IDLE, STARVED, Worker
+from chankit.pipeline.engine.worker import Worker
 from chankit.pipeline.stages.stage import Stage, check_callable
 from chankit.tasks.task import is_async
 
@@ -24,7 +27,8 @@ class Through(Stage):
     def __init__(
         self,
         before: Stage,
-        fn: Callable[[Any, Any], Any],
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
         of: Any,
         gives: Any,
         name: str,
@@ -32,18 +36,22 @@ class Through(Stage):
     ) -> None:
         super().__init__([before], name, capacity)
         self.fn, self.device = fn, self.device_after
-        self._compiled = hasattr(fn, "py_func")
+        self.args, self._compiled = args, _is_compiled(fn)
         self._types = of, of if gives is None else gives
         with self.checking():
             check_callable(fn)
+            if not isinstance(args, tuple | list):
+                raise TypeError(f"args must be a tuple, not a {type(args).__name__}")
             if self._compiled and of is None:
                 raise TypeError(
                     "a compiled function needs of=, the dtype or ArraySpec of its items"
                 )
             self.channels()
 
-    def length(self) -> None:
+    def length(self, given: int) -> None:
         return None
+
+    total = length
 
     def channels(self) -> list[Duplex[Any]]:
         """A new inbox and outbox."""
@@ -69,10 +77,10 @@ class _Passage(Station):
 
     def __init__(self, wiring: Wiring, stage: Through, inputs: Sequence[Link]) -> None:
         super().__init__(wiring, stage, inputs)
-        self._fn = stage.fn
+        self._fn, self._args = stage.fn, stage.args
         inbox, self._results = stage.channels()
-        self._inbox = wiring.link(inbox, self.stop).expose()
-        self._unemitted = wiring.link(self._results, self.stop).unread
+        self._inbox = wiring.link(inbox, self.cut, True).expose()
+        self._unemitted = wiring.link(self._results, self.cut, True).expose().unread
         self._input_error: BaseException | None = None
         self._ended: Channel[None] = Channel(1, name=f"end of {self.name}")
         self._returned = False
@@ -80,9 +88,9 @@ class _Passage(Station):
         self._filler, self._emptier = Worker(self, timed=False), Worker(self, timed=False)
         self._caller = Worker(self, awaits=is_async(stage.fn))
         self._caller.at_work = True
-        self.add(self._filler, self._fill, leads=False)
-        self.add(self._caller, self._call, leads=False)
-        self.add(self._emptier, self._empty)
+        self._filler.plan(self._fill, leads=False)
+        self._caller.plan(self._call, leads=False)
+        self._emptier.plan(self._empty)
 
     def created(self) -> int:
         # If it was stopped, what it had received and not yet answered is abandoned.
@@ -102,13 +110,16 @@ class _Passage(Station):
         inbox = self._inbox
         try:
             while True:
-                item, weight = await worker.take()
+                item, origin = await worker.take()
                 try:
                     await worker.send(inbox.channel, item)
                 except (TypeError, ValueError, OverflowError) as error:  # not what `of` says
-                    await worker.fail(item, weight, error)
+                    await worker.fail(item, origin, error)
+                except BaseException:
+                    self.abandon(item)
+                    raise
                 else:
-                    inbox.record(weight)
+                    inbox.record(origin.weight)
                 del item
         except ChannelClosed as closed:
             self._input_error = closed.error
@@ -117,7 +128,7 @@ class _Passage(Station):
     async def _call(self, worker: Worker) -> None:
         inbox, error = self._inbox.channel, None
         try:
-            result = self._fn(inbox.receiver, self._results.sender)
+            result = self._fn(inbox.receiver, self._results.sender, *self._args)
             if worker.awaits:
                 await result
             elif isinstance(result, CoroutineType | GeneratorType | AsyncGeneratorType):
@@ -129,7 +140,7 @@ class _Passage(Station):
             if self._input_error is not None and _only_met_a_close(raised):
                 error = self._input_error
             else:
-                error = worker.halt(0, raised).error
+                error = worker.halt(raised).error
         else:
             self._returned = True
             if self._input_error is not None and not len(inbox):  # it may have swallowed that
@@ -143,7 +154,7 @@ class _Passage(Station):
             while True:
                 result = await worker.recv(self._results, IDLE)
                 self._emitted += 1
-                await worker.give(result, 1)
+                await worker.give(result, ONE)
                 del result
         except ChannelClosed as closed:
             error = closed.error
@@ -156,7 +167,13 @@ class _Passage(Station):
         assert error is not None
         if self._input_error is not None and self._input_error in (error, error.__cause__):
             raise ending(self._input_error)
-        raise worker.halt(0, error)
+        raise worker.halt(error)
+
+
+def _is_compiled(fn: object) -> bool:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return hasattr(fn, "py_func")
 
 
 def _only_met_a_close(error: BaseException) -> bool:

@@ -1,22 +1,25 @@
-"""The stages that move arrays to a device and back."""
+"""The stages that move arrays to a device and back, and hand them to PyTorch."""
 
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
-from chankit._core.nested import flatten, map_leaves
+from chankit._core.nested import batch_leaves, map_batch
 from chankit.pipeline.data.stacking import is_on_device
-from chankit.pipeline.engine.worker import BUSY, STARVED, Worker
+from chankit.pipeline.data.tensors import as_tensor, import_torch
+from chankit.pipeline.engine.tally import BUSY, STARVED
+from chankit.pipeline.engine.worker import Worker
 from chankit.pipeline.executors.placement import Function
-from chankit.pipeline.stages.calls import Map
+from chankit.pipeline.stages.mapping import Map
 from chankit.pipeline.stages.stage import Stage
 
 
 class ToDevice(Map):
     def __init__(self, before: Stage, device: Any, name: str, capacity: int | None) -> None:
         if not hasattr(device, "upload_batch"):
-            raise TypeError(f"stage {name!r}: give a device from get_device(), not {device!r}")
+            device = _find_device(device, name)
         super().__init__(before, device.upload_batch, name, capacity, bulky=True)
         self.device = self.device_after = device
 
@@ -26,21 +29,52 @@ class ToHost(Map):
         super().__init__(before, _download, name, capacity, bulky=True)
         self.device_after = None
 
-    async def apply(self, fn: Function, worker: Worker) -> None:
-        await super().apply(functools.partial(fn, worker), worker)
+    def function_for(self, worker: Worker) -> Function:
+        return functools.partial(_download, worker)
+
+
+class ToTorch(Map):
+    def __init__(self, before: Stage, name: str, capacity: int | None) -> None:
+        import_torch()
+        super().__init__(before, _wrap, name, capacity, bulky=True)
+        self.device_after = None
+
+    def function_for(self, worker: Worker) -> Function:
+        return functools.partial(_wrap, worker)
+
+
+def _find_device(device: Any, stage: str) -> Any:
+    if not isinstance(device, (str, getattr(sys.modules.get("torch"), "device", str))):
+        raise TypeError(
+            f"stage {stage!r}: give a device from get_device(), its name or a torch.device, "
+            f"not {device!r}"
+        )
+    from chankit.gpu import get_device  # Loads NumPy.
+
+    try:
+        return get_device(device)
+    except ValueError as error:
+        raise ValueError(f"stage {stage!r}: the device's {error}") from None
+
+
+def _wrap(worker: Worker, batch: Any) -> Any:
+    for leaf in filter(is_on_device, batch_leaves(batch)):
+        _wait_for_maker(worker, leaf)
+    return map_batch(as_tensor, batch)
 
 
 def _download(worker: Worker, batch: Any) -> Any:
-    leaves = {id(leaf): leaf for leaf in flatten(batch)[0] if is_on_device(leaf)}
+    leaves = {id(leaf): leaf for leaf in batch_leaves(batch) if is_on_device(leaf)}
     downloads = {key: leaf.start_download() for key, leaf in leaves.items()}
     for leaf in leaves.values():
-        _wait_for_maker(worker, getattr(leaf, "values", leaf).ready)
+        _wait_for_maker(worker, leaf)
     arrived = {key: download.result() for key, download in downloads.items()}
-    return map_leaves(lambda leaf: arrived.get(id(leaf), leaf), batch)
+    return map_batch(lambda leaf: arrived.get(id(leaf), leaf), batch)
 
 
-def _wait_for_maker(worker: Worker, ready: Any) -> None:
+def _wait_for_maker(worker: Worker, array: Any) -> None:
     """Charge the wait for an array's values to the stage whose stream is making them."""
+    ready = getattr(array, "values", array).ready
     if ready.done():
         return
     stations = worker.station.wiring.stations
