@@ -19,7 +19,16 @@ from chankit.channels import (
 )
 
 if TYPE_CHECKING:
-    from chankit.pipeline import Batcher, Failure, Pipeline, Run, RunStats, StageStats, stack
+    from chankit.pipeline import (
+        Batcher,
+        Failure,
+        Pipeline,
+        Run,
+        RunStats,
+        StageStats,
+        nested,
+        stack,
+    )
     from chankit.processes.channel import ProcessChannel
     from chankit.processes.errors import ProcessDied
     from chankit.processes.pool import ProcessPool
@@ -86,6 +95,7 @@ __all__ = [
     "asleep",
     "dump",
     "go",
+    "nested",
     "now",
     "select",
     "shielded",

@@ -6,6 +6,7 @@ A `Pipeline` holds a tree of `Stage` descriptions. A `Run` has each of them add 
 `Wiring`. A station's `Worker`s take from the `Link` before it and give to its own.
 """
 
+from chankit._core.nested import nested
 from chankit.pipeline.batcher import Batcher
 from chankit.pipeline.data.stacking import stack
 from chankit.pipeline.engine.failures import Failure
@@ -13,4 +14,4 @@ from chankit.pipeline.pipeline import Pipeline
 from chankit.pipeline.runs.run import Run
 from chankit.pipeline.runs.statistics import RunStats, StageStats
 
-__all__ = ["Batcher", "Failure", "Pipeline", "Run", "RunStats", "StageStats", "stack"]
+__all__ = ["Batcher", "Failure", "Pipeline", "Run", "RunStats", "StageStats", "nested", "stack"]
