@@ -3,9 +3,9 @@
     python examples/inference_server.py [--port 8000]
     python -c "print([0, 0, 0, 1, 1, 0, 0, 0] * 8)" | curl -d @- http://127.0.0.1:8000
 
-A request is a JSON list of 64 pixels, from 0 to 1. It joins a batch, which leaves when it is full
-or at its deadline, and gets its own answer. Once the queue is full, requests are refused with 503
-at once. Ctrl-C or SIGTERM stops the server, after it has answered all that it had taken in.
+A request is a JSON list of 64 pixels, from 0 to 1. A `Batcher` puts it in a batch, and gives it
+its own answer. Once the queue is full, requests are refused with 503 at once. Ctrl-C or SIGTERM
+stops the server, after it has answered all that it had taken in.
 """
 
 import argparse
@@ -17,12 +17,12 @@ from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any, NamedTuple
+from typing import Any
 
 import digits
 import numpy as np
 
-from chankit import Channel, ChannelClosed, Group, Pipeline, Receiver, Sender, go, select
+from chankit import Batcher, Channel, Group, Receiver, go, select
 
 BATCH_SIZE = 32
 DEADLINE_SECONDS = 0.005
@@ -31,38 +31,26 @@ PATIENCE_SECONDS = 10  # For a client's next bytes, and for the model's answer.
 LONGEST_BODY = 8192
 
 Model = Callable[[np.ndarray], np.ndarray]
+Reader = Batcher[np.ndarray, dict[str, int]]
 
 
-class Request(NamedTuple):
-    image: np.ndarray
-    reply: Sender[dict[str, int]]
+def answer(model: Model, images: list[np.ndarray]) -> list[dict[str, int]]:
+    return [{"digit": int(digit), "batch_size": len(images)} for digit in model(np.stack(images))]
 
 
-def answer(requests: Receiver[Request], model: Model, size: int, deadline: float) -> None:
-    """Run until `requests` is closed and drained. The next batch gathers while the model works."""
-    # With no buffers of its own, the pipeline holds one batch and one request. The rest queue.
-    for batch in Pipeline(requests, capacity=0).batch(size, timeout=deadline, capacity=0):
-        try:
-            found = model(np.stack([request.image for request in batch]))
-            for request, digit in zip(batch, found, strict=True):
-                request.reply.send({"digit": int(digit), "batch_size": len(batch)})
-        except Exception as error:
-            for request in batch:
-                request.reply.close(error)
-
-
-def ask(requests: Sender[Request], image: np.ndarray) -> tuple[HTTPStatus, dict[str, Any]]:
-    reply = Channel[dict[str, int]](1)  # Buffered, so that a client that has gone holds up nobody.
+def ask(batcher: Reader, image: np.ndarray) -> tuple[HTTPStatus, dict[str, Any]]:
     try:
-        requests.send(Request(image, reply), timeout=0)
+        reply = batcher.submit(image, timeout=0)
     except TimeoutError:
         return HTTPStatus.SERVICE_UNAVAILABLE, {"error": "overloaded; try again"}
     try:
-        return HTTPStatus.OK, reply.recv(timeout=PATIENCE_SECONDS)
+        failure = reply.exception(timeout=PATIENCE_SECONDS)
     except TimeoutError:
+        reply.cancel()
         return HTTPStatus.GATEWAY_TIMEOUT, {"error": "the model took too long"}
-    except ChannelClosed as closed:
-        return HTTPStatus.INTERNAL_SERVER_ERROR, {"error": f"the model failed: {closed.error!r}"}
+    if failure is not None:
+        return HTTPStatus.INTERNAL_SERVER_ERROR, {"error": f"the model failed: {failure!r}"}
+    return HTTPStatus.OK, reply.result()
 
 
 def parse(body: bytes) -> np.ndarray:
@@ -79,8 +67,8 @@ def parse(body: bytes) -> np.ndarray:
 class Handler(BaseHTTPRequestHandler):
     timeout = PATIENCE_SECONDS
 
-    def __init__(self, requests: Sender[Request], *connection: Any) -> None:
-        self.requests = requests
+    def __init__(self, batcher: Reader, *connection: Any) -> None:
+        self.batcher = batcher
         with suppress(ConnectionError):  # A client that hangs up ends only its own request.
             super().__init__(*connection)
 
@@ -93,7 +81,7 @@ class Handler(BaseHTTPRequestHandler):
         except (ValueError, RecursionError) as error:
             self.respond(HTTPStatus.BAD_REQUEST, {"error": str(error)})
         else:
-            self.respond(*ask(self.requests, image))
+            self.respond(*ask(self.batcher, image))
 
     def respond(self, status: HTTPStatus, content: dict[str, Any]) -> None:
         body = json.dumps(content).encode() + b"\n"
@@ -122,11 +110,10 @@ def serve(
     queue_size: int = QUEUE_SIZE,
 ) -> None:
     """Serve until `stop` is closed. The port, a free one if `port` is 0, goes to `announce`."""
-    requests = Channel[Request](queue_size, name="requests")
-    server = Server(("127.0.0.1", port), partial(Handler, requests))
+    batcher = Batcher(partial(answer, model), batch_size, timeout=deadline, capacity=queue_size)
+    server = Server(("127.0.0.1", port), partial(Handler, batcher))
     # Read from right to left, this is the order of the shutdown.
-    with Group() as group, requests, server:
-        group.go(answer, requests, model, batch_size, deadline)
+    with Group() as group, batcher, server:
         group.go(server.serve_forever, poll_interval=0.05)
         try:
             announce(server.server_port)

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from chankit import Channel, Group, go
+from chankit import Batcher, Channel, Group, go
 from chankit.testing import schedules
 from tests.support import PATIENCE, ROOT, until
 
@@ -72,7 +72,7 @@ def test_a_short_batch_leaves_at_its_deadline():
 
 
 def test_overload_is_refused_at_once_and_what_was_taken_in_is_answered():
-    model, most_taken = HeldModel(), 2 + 2 + 1 + 3  # The model's, the next batch, one, the queue.
+    model, most_taken = HeldModel(), 2 + 3  # The model's batch, and the queue.
     with serving(model, batch_size=2, queue_size=3) as port, ThreadPoolExecutor(30) as clients:
         asked = [clients.submit(post, port, image(number)) for number in range(30)]
         first = [each.result()[0] for each in islice(as_completed(asked), 30 - most_taken)]
@@ -145,11 +145,10 @@ def test_stopping_answers_what_was_taken_in():
 @given(schedules(eager_timers=False))
 def test_under_any_schedule_each_request_is_answered_rightly_or_refused(schedule):
     def main():
-        with Group() as server, Channel(1) as requests:
-            server.go(inference_server.answer, requests, echo, 2, 0.005)
-            with Group() as clients:
-                images = np.array([image(number) for number in range(4)])
-                asked = [clients.go(inference_server.ask, requests, each) for each in images]
+        batcher = Batcher(partial(inference_server.answer, echo), 2, timeout=0.005, capacity=1)
+        with batcher, Group() as clients:
+            images = np.array([image(number) for number in range(4)])
+            asked = [clients.go(inference_server.ask, batcher, each) for each in images]
         return [each.result() for each in asked]
 
     answers = schedule.run(main)
