@@ -6,6 +6,7 @@ numbers that it stands for, so the totals can be checked from outside.
 
 import itertools
 import math
+from collections import Counter
 from typing import NamedTuple
 
 import pytest
@@ -37,6 +38,7 @@ class Step(NamedTuple):
     def function(self):
         return {
             "map": self.check,
+            "retried map": self.check,
             "filter": lambda item: self.check(item)[0] % 3 != self.number,
             "flat_map": lambda item: [(each,) for each in self.check(item)],
         }[self.kind]
@@ -47,6 +49,16 @@ class Step(NamedTuple):
             return pipeline.batch(self.number + 1, collate=collate, capacity=self.capacity)
         if self.kind == "buffer":
             return pipeline.buffer(self.capacity)
+        if self.kind in ("take", "skip"):
+            return getattr(pipeline, self.kind)(2 * self.number, capacity=self.capacity)
+        if self.kind == "shuffle":
+            return pipeline.shuffle(1 if ordered else 3, capacity=self.capacity)
+        if self.kind == "window":
+            windows = pipeline.window(self.number + 1, self.workers, capacity=self.capacity)
+            return windows.map(lambda items: sum(items, ()), capacity=0)
+        if self.kind == "frames":
+            frames = pipeline.frames(self.number + 1, self.workers, capacity=self.capacity)
+            return frames.map(lambda rows: tuple(rows.tolist()), capacity=0)
         if self.kind == "through":
             return pipeline.through(arelay if self.awaits else relay, capacity=self.capacity)
         if self.kind == "merge":
@@ -63,17 +75,19 @@ class Step(NamedTuple):
             await asleep(item[0] % 2)
             return fn(item)
 
-        return getattr(pipeline, self.kind)(
+        tried = {"retries": 1, "rate": 9} if self.kind == "retried map" else {}
+        return getattr(pipeline, self.kind.split()[-1])(
             awaiting if self.awaits else plain,
             workers=self.workers,
             ordered=ordered,
             capacity=self.capacity,
+            **tried,
         )
 
     def model(self, items, failures):
         """`failures` is a list if the run goes on after one, else `None`."""
-        if self.kind not in ("batch", "map", "filter", "flat_map"):
-            yield from items
+        if self.kind not in ("batch", "map", "retried map", "filter", "flat_map"):
+            yield from self.rearranged(items)
             return
         for item in batches(items, self.number + 1) if self.kind == "batch" else items:
             try:
@@ -86,6 +100,24 @@ class Step(NamedTuple):
                 yield from {"filter": [item] * bool(result), "flat_map": result}.get(
                     self.kind, [result]
                 )
+
+    def rearranged(self, items):
+        if self.kind in ("take", "skip"):
+            bounds = (0, 2 * self.number) if self.kind == "take" else (2 * self.number, None)
+            return itertools.islice(items, *bounds)
+        if self.kind == "frames":
+            items = ((number,) for item in items for number in item)
+        if self.kind in ("window", "frames"):
+            return windows(items, self.number + 1, self.workers)
+        return items
+
+
+def windows(items, size, hop):
+    seen = []
+    for item in items:
+        seen.append(item)
+        if len(seen) >= size and (len(seen) - size) % hop == 0:
+            yield sum(seen[-size:], ())
 
 
 def batches(items, size):
@@ -113,6 +145,10 @@ async def arelay(inbox, outbox):
             await outbox.asend(item)
 
 
+KINDS = "map", "filter", "flat_map", "batch", "buffer", "through", "merge", "broadcast"
+KINDS += "retried map", "take", "skip", "shuffle", "window", "frames"
+
+
 def steps(*kinds):
     step = st.builds(
         Step,
@@ -127,6 +163,9 @@ def steps(*kinds):
 
 
 def source_of(kind, items):
+    if kind == "indexed":
+        return Pipeline.indexed(items, workers=2, capacity=1)
+
     async def awaiting():
         for item in items:
             yield item
@@ -136,7 +175,8 @@ def source_of(kind, items):
             filled.send_many(items)
         return filled
 
-    return {"list": items, "iterator": iter(items), "async": awaiting, "channel": channel}[kind]
+    sources = {"list": items, "iterator": iter(items), "async": awaiting, "channel": channel}
+    return Pipeline(sources[kind], capacity=1)
 
 
 def consume(pipeline, limit, survives):
@@ -150,15 +190,15 @@ def consume(pipeline, limit, survives):
 @settings(max_examples=max(150, settings().max_examples))
 @given(
     schedule=schedules(),
-    chain=steps("map", "filter", "flat_map", "batch", "buffer", "through", "merge", "broadcast"),
-    kind=st.sampled_from(["list", "iterator", "async", "channel"]),
+    chain=steps(*KINDS),
+    kind=st.sampled_from(["list", "iterator", "async", "channel", "indexed"]),
     length=st.integers(0, 9),
     limit=st.none() | st.integers(0, 6),
     survives=st.booleans(),
 )
 def test_ordered_pipelines_equal_the_model(schedule, chain, kind, length, limit, survives):
     source = [(number,) for number in range(length)]
-    pipeline = Pipeline(source_of(kind, source), capacity=1)
+    pipeline = source_of(kind, source)
     expected, failures = iter(source), [] if survives else None
     for step in chain:
         pipeline, expected = step.add_to(pipeline, True), step.model(expected, failures)
@@ -167,20 +207,27 @@ def test_ordered_pipelines_equal_the_model(schedule, chain, kind, length, limit,
     items, error, reported, stats = schedule.run(consume, pipeline, limit, survives)
 
     assert (items, repr(error)) == (wanted, repr(wanted_error))
-    if survives and limit is None:
-        assert sorted(reported) == sorted(failures)
     kinds = {step.kind for step in chain}
+    runs_through = limit is None and "take" not in kinds
+    if survives and runs_through:
+        assert sorted(reported) == sorted(failures)
     assert stats.abandoned >= 0
-    if not kinds & {"through", "broadcast"}:
+    if runs_through and error is None and "broadcast" not in kinds:
+        assert stats.abandoned == 0
+    if not kinds & {"through", "broadcast", "window", "frames"}:
         assert stats.added == 0
         assert stats.delivered == sum(map(len, items))
         assert stats.failed == sum(map(len, reported)) + (len(error.args[0]) if error else 0)
-        if limit is None and error is None:
+        if runs_through and error is None:
             assert (stats.taken, stats.abandoned) == (length, 0)
 
 
 @settings(max_examples=max(60, settings().max_examples))
-@given(schedule=schedules(), chain=steps("map", "filter", "flat_map"), survives=st.booleans())
+@given(
+    schedule=schedules(),
+    chain=steps("map", "filter", "flat_map", "shuffle"),
+    survives=st.booleans(),
+)
 def test_unordered_pipelines_lose_and_repeat_nothing(schedule, chain, survives):
     source = [(number,) for number in range(6)]
     pipeline, expected, failures = Pipeline(source), iter(source), []
@@ -198,6 +245,35 @@ def test_unordered_pipelines_lose_and_repeat_nothing(schedule, chain, survives):
         assert set(items) <= set(wanted)
         if len(chain) == 1:
             assert {item for item in wanted if item < error.args[0]} <= set(items)
+
+
+@settings(max_examples=max(100, settings().max_examples))
+@given(
+    schedule=schedules(),
+    chain=steps("map", "retried map", "batch", "buffer", "merge", "take", "shuffle"),
+    kind=st.sampled_from(["list", "iterator", "async", "channel", "indexed"]),
+    ordered=st.booleans(),
+    limit=st.integers(0, 6),
+    survives=st.booleans(),
+)
+def test_each_item_comes_out_one_way(schedule, chain, kind, ordered, limit, survives):
+    pipeline, failures, left = source_of(kind, [(number,) for number in range(9)]), [], []
+    for step in chain:
+        pipeline = step.add_to(pipeline, ordered)
+
+    def consume():
+        errors = failures.append if survives else None
+        with pipeline.run(errors=errors, on_abandon=left.append) as run:
+            return *drain(itertools.islice(run, limit)), run
+
+    def numbers(nested):
+        return [nested] if type(nested) is int else [n for part in nested for n in numbers(part)]
+
+    items, error, run = schedule.run(consume)
+
+    failed = [[each.item for each in failures], error.args if error else ()]
+    assert Counter(numbers([items, failed, left])) == Counter(range(run.stats().taken))
+    assert len(numbers(left)) == run.stats().abandoned
 
 
 @pytest.mark.parametrize("ordered", [True, False])

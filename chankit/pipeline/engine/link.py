@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from chankit.channels.channel import Channel, Duplex
@@ -87,12 +87,11 @@ class Link:
                 self.record(origin.weight)
         return sent
 
-    def stock(self, items: Iterator[Any]) -> int:
-        """For `refill`: fill the empty buffer from `items`, and return how many that took."""
-        batch = list(itertools.islice(items, self.capacity))
-        self._state.run(self._state.send_some, batch, 0)
-        self.items += len(batch)
-        return len(batch)
+    def stock(self, messages: list[Any]) -> int:
+        """For `refill`: put them in the empty buffer. Return how many: none if the run is left."""
+        count: int = self._state.run(self._state.send_some, messages, 0)
+        self.items += count
+        return count
 
     def quickest_recv(self) -> Callable[[], Any]:
         """How its one reader receives an item that is buffered."""

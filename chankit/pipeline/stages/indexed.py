@@ -110,12 +110,11 @@ class _Chunks(Link):
         return [index for _, index in message]
 
     def _deal(self) -> bool:
-        if chunk := list(itertools.islice(self._samples, self.size)):
+        if (chunk := list(itertools.islice(self._samples, self.size))) and self.stock([chunk]):
             self._dealer.created += len(chunk)
-            self.stock(iter([chunk]))
-        else:
-            self.channel.close()
-        return bool(chunk)
+            return True
+        self.channel.close()
+        return False
 
 
 class _Loading:

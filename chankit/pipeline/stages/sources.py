@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sized
 from typing import Any
@@ -96,10 +97,10 @@ def _has_items(source: object) -> bool:
 
 
 def _refill(items: Iterator[Any], worker: Worker) -> bool:
-    count = worker.outbox.stock(items)
-    worker.created += count
-    if not count:
+    if not (messages := list(itertools.islice(items, worker.outbox.capacity))):
         worker.station.end(None)
+        return False
+    worker.created += (count := worker.outbox.stock(messages))
     return count > 0
 
 
