@@ -5,6 +5,7 @@ nav:
   - channels.md
   - tasks.md
   - asyncio.md
+  - processes.md
   - pipelines.md
   - devices.md
   - vector-and-reader.md
