@@ -6,7 +6,7 @@ import sysconfig
 from pathlib import Path
 
 import chankit
-from chankit import Channel, Group, Pipeline, Received, TimedOut, go, select
+from chankit import Channel, Group, Pipeline, ProcessChannel, Received, TimedOut, go, select, spawn
 
 assert Path(chankit.__file__).is_relative_to(sysconfig.get_path("platlib")), chankit.__file__
 
@@ -38,6 +38,13 @@ assert asyncio.run(busy.arecv(timeout=60)) == "to a coroutine"
 
 with Pipeline(range(-5, 0)).map(abs, workers=2).batch(3).run() as run:
     assert list(run) == [[5, 4, 3], [2, 1]]
+
+assert spawn(pow, 2, 10).result(timeout=60) == 1024
+if sys.platform == "linux":
+    numbers = ProcessChannel(8)
+    with Group(timeout=60) as group:
+        group.spawn(count, numbers)
+        assert sum(numbers) == 499_500
 
 if sysconfig.get_config_var("Py_GIL_DISABLED"):
     assert not sys._is_gil_enabled(), "an import turned the GIL on"
