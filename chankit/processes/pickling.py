@@ -11,7 +11,7 @@ import itertools
 import marshal
 import pickle
 from types import CodeType, FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import cloudpickle
 
@@ -73,7 +73,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return arrays.reduce_subclass(array)
         if self._parcel is not None and (shared := arrays.shared(array, self._parcel)):
             block, order = shared
-            self._offered[id(buffer := pickle.PickleBuffer(block))] = block
+            buffer = pickle.PickleBuffer(cast("Any", block))  # no `__buffer__` before Python 3.12
+            self._offered[id(buffer)] = block
             return arrays.over(buffer, array.shape, array.dtype, order)
         return NotImplemented if array.flags.writeable else array.copy("A").__reduce_ex__(5)
 

@@ -105,6 +105,30 @@ def test_a_forked_child_has_fresh_timers_and_tasks():
     assert finished.stdout == "7\n", finished.stderr
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_is_warned_once_of_sending_on_its_copy_of_a_channel():
+    finished = run_python("""
+        import asyncio, os, warnings
+        from chankit import Channel, select
+
+        sends = [
+            lambda channel: channel.send(1),
+            lambda channel: channel.send_many([1]),
+            lambda channel: select(channel.sending(1)),
+            lambda channel: asyncio.run(channel.asend(1)),
+            lambda channel: channel.enqueue_send(1, None, lambda *_: True),
+        ]
+        channels = [Channel(9) for _ in sends]
+        if os.fork():
+            os.wait()
+        for send, inherited in zip(sends, channels):
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                send(inherited), send(inherited), send(Channel(1))
+            print([(w.category.__name__, "ProcessChannel" in str(w.message)) for w in caught])
+    """)
+    assert finished.stdout == "[('RuntimeWarning', True)]\n" * 5 + "[]\n" * 5, finished.stderr
+
+
 def test_a_signal_handler_wakes_a_sleeping_loop():
     finished = run_python("""
         import asyncio, signal

@@ -11,6 +11,7 @@ from functools import partial
 import pytest
 
 from chankit import Channel, go
+from chankit.processes.support import has_rings
 from tests.support import ROOT, calls_made_by
 
 CORE = ROOT / "chankit" / "_core"
@@ -26,9 +27,10 @@ def test_the_core_has_no_import_circle_even_for_types():
     assert order.index("errors") < order.index("compiled") < order.index("caller")
 
 
-def test_the_stub_matches_the_extension():
+def test_the_stubs_match_the_extensions():
     pytest.importorskip("mypy")
-    command = [sys.executable, "-m", "mypy.stubtest", "chankit._core.compiled", "--concise"]
+    extensions = ["chankit._core.compiled"] + ["chankit.processes.shared"] * has_rings()
+    command = [sys.executable, "-m", "mypy.stubtest", *extensions, "--concise"]
     command += ["--mypy-config-file", "pyproject.toml"]
     finished = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert finished.returncode == 0, finished.stdout

@@ -56,10 +56,11 @@ cdef class Ring(Seating):
     cdef Control *control
     cdef Slot *slots
     cdef readonly int64_t capacity
+    cdef int64_t forks
     cdef object __weakref__
 
     def __cinit__(self, int fd=-1, int64_t capacity=0, str overflow="block"):
-        self.fd = fd
+        self.fd, self.forks = fd, system.load(&forks)
         self.heap = Heap.__new__(Heap)
         if fd < 0:
             self.fd = new_memory()
@@ -113,6 +114,9 @@ cdef class Ring(Seating):
         if side == SENDING:
             return self.control.when_full != BLOCK or self.used() < self.capacity
         return self.used() > 0 or system.load(&self.control.returned) != 0
+
+    def was_forked(self):
+        return self.forks != system.load(&forks)
 
     def can_send(self):
         return self.is_ready(SENDING) and not self.is_closed()
