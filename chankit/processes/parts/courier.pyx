@@ -1,6 +1,7 @@
 """The calls that need not park, with no Python code between the caller and the ring.
 
-- They stand aside while a call of this process is parked on their side, which keeps those in order.
+- They stand aside while a call of this process is parked, and leave the work to a step. That keeps
+  those calls in order, and serves one opposite before the caller goes on, as a `Channel` does.
 - A wake from another process takes two threads and tens of microseconds. So a call first *lingers*,
   while that has been paying: it watches the ring, without the GIL, for about as long as a sleeping
   peer needs to wake up and answer.
@@ -33,7 +34,14 @@ cdef class Courier:
         if self.check is not None:
             self.check(item)
         cdef Parcel parcel = self.pack_if_plain(item)
-        return self.wrap(item, Parcel.__new__(Parcel, self.ring.heap)) if parcel is None else parcel
+        if parcel is not None:
+            return parcel
+        parcel = Parcel.__new__(Parcel, self.ring.heap)
+        try:
+            return self.wrap(item, parcel)
+        except BaseException:
+            parcel.return_loans()  # now, since the traceback keeps the parcel
+            raise
 
     cpdef Parcel pack_if_plain(self, item):
         if budget_after(item, MOST_PLAIN_PARTS) < 0:
@@ -57,7 +65,7 @@ cdef class Courier:
             raise
 
     def send_some(self, list batch not None, Py_ssize_t start):
-        while start < len(batch) and not len(self.senders):
+        while start < len(batch) and not self.has_parked():
             if self.ring.put(<Parcel?>batch[start]) is not None:
                 break
             start += 1
@@ -83,12 +91,15 @@ cdef class Courier:
         taken = self.ring.take() if self.may_go(RECEIVING, may_spin) else blocked
         return blocked if taken is closed else taken
 
+    cdef inline bint has_parked(self) except -1:
+        return len(self.senders) or len(self.receivers)
+
     cdef inline bint may_go(self, Side side, bint may_spin) except -1:
-        queue = self.senders if side == SENDING else self.receivers
-        if len(queue) or not self.ring.is_seated() or is_alert():
+        if self.has_parked() or not self.ring.is_seated() or is_alert():
             return False
-        if not (self.ring.is_ready(side) or (may_spin and self.linger(side) and not len(queue))):
-            return False
+        if not self.ring.is_ready(side):
+            if not (may_spin and self.linger(side)) or self.has_parked():
+                return False
         return side == RECEIVING or not self.ring.is_closed()
 
     cdef bint linger(self, Side side) noexcept:

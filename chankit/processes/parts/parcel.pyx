@@ -43,9 +43,7 @@ cdef class Parcel:
         self.heap = heap
 
     def __dealloc__(self):
-        if self.loans is not None:
-            for _, block in self.loans:
-                system.swap_if(&(<Block>block).loan, PROMISED, OFFERED)
+        self.return_loans()
 
     def borrow(self, array):
         """If `array` is from this channel's `empty`, and not yet sent, return its block."""
@@ -87,6 +85,14 @@ cdef class Parcel:
             for block in self.blocks:
                 add(&(<Block>block).header.references, 1)
         slot[0] = self.slot
+
+    cdef int return_loans(self) except -1:
+        """It will not be sent, so another parcel may borrow them."""
+        loans, self.loans = self.loans, None
+        if loans is not None:
+            for _, block in loans:
+                system.store(&(<Block>block).loan, OFFERED)
+        return 0
 
     cdef int see_off(self) except -1:
         """It was sent."""
