@@ -67,16 +67,25 @@ def reference_to(cls: type, dumps: Callable[[object], bytes]) -> Reduced:
     if (reference := _references.get(cls)) is None:
         name = cls.__qualname__ if _in_main(cls.__qualname__) is cls else None
         tracked_as = cloudpickle._get_or_create_tracker_id(cls)
-        reference = _references[cls] = _find_class, (tracked_as, name, dumps(cls))
+        try:
+            copy: bytes | str = dumps(cls)
+        except (TypeError, pickle.PicklingError) as error:  # as when a method uses a global lock
+            if name is None and cls not in _copies:  # then no other process can have it
+                raise
+            copy = f"this process has no class {cls.__qualname__}, nor could it be copied: {error}"
+        reference = _references[cls] = _find_class, (tracked_as, name, copy)
     return reference
 
 
-def _find_class(tracked_as: str, name: str | None, pickled: bytes) -> Any:
+def _find_class(tracked_as: str, name: str | None, copy: bytes | str) -> Any:
+    """`copy` is the class's pickle, or else why there is none."""
     cls = cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(tracked_as)
     if cls is None and name is not None:
         cls = _in_main(name)  # a fork of the sender has it, and so has a child of `multiprocessing`
     if cls is None:
-        cls = _arrived[tracked_as] = pickle.loads(pickled)
+        if isinstance(copy, str):
+            raise pickle.UnpicklingError(copy)
+        cls = _arrived[tracked_as] = pickle.loads(copy)
     return cls
 
 
