@@ -37,6 +37,7 @@ class ProcessSender(Sender[T_contra]):
 
         The send leaves it read-only, and views of it that were taken earlier must not be written.
         """
+        self._whole.note_use()
         array: NDArray[Any] = arrays.empty(self._whole.ring.heap, shape, dtype)
         return array
 

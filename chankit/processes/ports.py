@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from chankit._core.compiled import BLOCKED, Port, WaitQueue, is_simulated
+from chankit._core.compiled import BLOCKED, Port
 from chankit.processes.shared import CLOSED, Delivery, Parcel
 
 if TYPE_CHECKING:
@@ -21,9 +21,9 @@ class RingPort(Port):
 
     monitor: ProcessState
 
-    def __init__(self, state: ProcessState, queue: WaitQueue) -> None:
-        super().__init__(state, queue)
-        self.external = is_simulated() and state.is_shared()
+    @property
+    def external(self) -> bool:  # type: ignore[override]
+        return self.monitor.is_shared()  # which it may become during the wait
 
     def act(self, accept: Callable[[Any], bool] | None) -> Any:
         """The ring's transition."""

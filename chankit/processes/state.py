@@ -27,7 +27,7 @@ class ProcessState(ChannelState, pickling.Crossing):
     """The base class's buffer stays empty."""
 
     def __init__(self, ring: Ring, element: ElementType, name: str | None, overflow: str) -> None:
-        self.ring, self._has_crossed = ring, False
+        self.ring, self.has_crossed = ring, False
         self._shut: Shut | None = None
         super().__init__(ring.capacity, element, name, overflow)
         self.courier = courier = Courier(ring, self.senders, self.receivers, pickling.wrap)
@@ -52,12 +52,18 @@ class ProcessState(ChannelState, pickling.Crossing):
         return _claim, (ticket, self._cross())
 
     def _cross(self) -> _Settings:
-        self._has_crossed = True
+        self.has_crossed = True
         declared = self.element.declared
         return _Settings(self.ring.capacity, declared, self.name, self.overflow, self.made_at)
 
     def is_shared(self) -> bool:
-        return self._has_crossed or len(self.ring.holders()) > 1
+        """Whether another process may have it, now or later."""
+        return self.has_crossed or self.ring.was_forked()
+
+    def note_use(self) -> None:
+        """For a call that needs no step. In a forked child, the first step takes a seat."""
+        if not self.ring.is_seated():
+            self.run(tuple)
 
     def retype(self, element: ElementType) -> None:
         super().retype(element)
@@ -74,6 +80,7 @@ class ProcessState(ChannelState, pickling.Crossing):
         return list(map(self.courier.pack, list(items)))
 
     def is_closed(self) -> bool:
+        self.note_use()
         return self.ring.is_closed()
 
     def attend(self) -> None:
@@ -163,6 +170,6 @@ def _state_over(ring: Ring, settings: _Settings) -> ProcessState:
     if (known := watcher.channels.get(ring.key)) is not None:
         return cast("ProcessState", known)
     state = ProcessState(ring, ElementType(settings.declared), settings.name, settings.overflow)
-    state.made_at = settings.made_at
+    state.made_at, state.has_crossed = settings.made_at, True
     state.retype(state.element)  # its errors say where it was made
     return state
