@@ -149,8 +149,11 @@ cdef class Heap:
             offset = (top + span - 1) & -span
             if (offset + span) >> SIZES or self.find(offset) == NULL:
                 return 0
+            # First, so that a refusal leaves `top` where smaller blocks can still be had.
+            if not back_memory(self.fd, offset, sizeof(Header)):
+                return 0
             if system.swap_if(&self.stock.top, top, offset + span):
-                return offset if back_memory(self.fd, offset, sizeof(Header)) else 0
+                return offset
 
     cdef bint back(self, int64_t offset, int64_t size, int64_t needed) noexcept:
         """Give a block's first `needed` bytes their pages, or else free it."""
