@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import io
+import os
 import queue
 import socket
 import sys
@@ -62,14 +63,22 @@ class Parent:
                 self.messages.put(contents)
 
 
+class _LastingSocket(socket.socket):
+    def __del__(self) -> None:
+        """No `ResourceWarning`: it is open to the last, since a finalizer may log."""
+
+
 def main(handle: int) -> None:
-    line = Line(end := socket.socket(fileno=handle))
+    line = Line(end := _LastingSocket(fileno=handle))
     end.set_inheritable(False)
     if isinstance(sys.stdout, io.TextIOWrapper):  # so that a kill loses no line, and none mingle
         sys.stdout.reconfigure(line_buffering=True)
     try:
-        (module, sys.argv, log_settings), _ = line.recv()
+        (module, directory, sys.argv, log_settings), _ = line.recv()
     except EOFError:
         return
+    if directory is not None:
+        with suppress(OSError):
+            os.chdir(directory)
     serve: Callable[[Parent], None] = importlib.import_module(module).serve
     serve(Parent(line, log_settings))

@@ -3,12 +3,13 @@
 - Drivers share nothing but the backlog, so one worker's death cannot hold up another.
 - While calls are quick, it sends several at a time. As soon as one is not, it takes the rest back,
   so no call waits behind a slow one while another worker is free.
+- An abort kills only a busy worker. That is one that owes an answer, so it stops being busy before
+  the caller can know. Of an abort and a send, each writes its own fact and then reads the other's.
 """
 
 from __future__ import annotations
 
 import math
-import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,6 +22,7 @@ from chankit.channels.channel import Channel
 from chankit.processes import errors, support, worker
 from chankit.processes.backlog import Backlog, Call
 from chankit.processes.functions import Resident, shorthand
+from chankit.processes.launch import GRACE, Surroundings
 from chankit.processes.links import Link, new_link
 from chankit.select.algorithm import select
 
@@ -40,14 +42,18 @@ class Recipe(NamedTuple):
     """How to make each of a pool's `size` workers."""
 
     size: int
+    surroundings: Surroundings
     initializer: Callable[..., object] | None
     initargs: tuple[Any, ...]
 
-    def environment(self) -> dict[str, str]:
-        if "OMP_NUM_THREADS" in os.environ:  # the others would overrule it
-            return dict(os.environ)
-        share = str(max(1, support.core_count() // self.size))
-        return dict.fromkeys(_THREAD_COUNTS, share) | dict(os.environ)
+
+def surroundings_for(size: int) -> Surroundings:
+    """In which the threads of so many workers share the cores."""
+    surroundings = Surroundings.now()
+    if "OMP_NUM_THREADS" not in surroundings.environment:  # the others would overrule it
+        for name in _THREAD_COUNTS:
+            surroundings.environment.setdefault(name, str(max(1, support.core_count() // size)))
+    return surroundings
 
 
 class Driver:
@@ -77,35 +83,40 @@ class Driver:
             while True:
                 failure = self._employ_a_worker()
                 failed_starts = 0 if failure is None else failed_starts + 1
+                if failure is not None and failed_starts >= _FREE_STARTS:
+                    # Only one that waits now: a later call may find that workers can start again.
+                    for call in filter(self._backlog.begin, self._backlog.take_more(1)):
+                        self._backlog.finish(call, False, failure)
                 # Only a call is reason to start another, or one that cannot start would spin.
-                if not self._wait_for_a_call(failure if failed_starts >= _FREE_STARTS else None):
+                if not self._wait_for_a_call():
                     return
         finally:
             self.ended.set()
 
-    def _wait_for_a_call(self, failure: BaseException | None) -> bool:
+    def _wait_for_a_call(self, failure: BaseException | None = None) -> bool:
         """Leave it in the backlog, or give it `failure`. Return false if none will ever come."""
         for call in filter(self._backlog.begin, self._backlog.queue):
             if failure is None:
                 self._backlog.put_back(call)
             else:
-                self._backlog.finish(call, False, failure)
+                self._backlog.finish(call, False, errors.twin_of(failure))
             return True
         return False
 
     def _employ_a_worker(self) -> BaseException | None:
         """Serve until it dies or the backlog ends. If it could not even start, return why."""
+        setup = worker.initialize, self._recipe.initializer, self._recipe.initargs
         try:
             with self._new_worker() as link:
                 try:
-                    succeeded, error = self._ask(link, worker.initialize, *self._recipe[1:])
+                    succeeded, error = self._ask(link, *setup)
                 except ChannelClosed:
                     return _death_of(link)
                 if succeeded:
                     with suppress(ChannelClosed):
                         self._serve(link)
                     return None
-        except (OSError, MemoryError, RuntimeError) as refusal:  # of a process, a file or a thread
+        except Exception as refusal:  # of a process, a file, a thread or memory
             return refusal
         annotate(error, "in the initializer of a ProcessPool")
         while self._wait_for_a_call(error):
@@ -114,25 +125,27 @@ class Driver:
 
     @contextmanager
     def _new_worker(self) -> Iterator[Link]:
-        self._is_busy, self._window = True, 1
+        self._window = 1
         self._residents.clear()
-        link = self._link = new_link(self._recipe.environment())
+        link = self._link = new_link(self._recipe.surroundings)
         try:
-            if self._is_aborted:
-                link.child.kill()
+            self._be_busy(link)
             link.child.start()
             yield link
         finally:
             self._link = None
             link.close()
 
+    def _be_busy(self, link: Link) -> None:
+        self._is_busy = True
+        if self._is_aborted:
+            link.child.kill()
+
     def _serve(self, link: Link) -> None:
         while True:
-            self._is_busy = False
             outcome = select(self._to_forget, self._backlog.queue, biased=True)
             if not isinstance(outcome, Received):
                 return
-            self._is_busy = True
             if outcome.channel is self._to_forget:
                 self._drop(link, outcome.value)
             else:
@@ -156,9 +169,12 @@ class Driver:
 
     def _send(self, link: Link, call: Call, sent: deque[Call]) -> None:
         fn, is_item = call.fn, type(call.fn) is Resident
+        if not sent:
+            self._be_busy(link)
         try:
             link.send((fn.slot if is_item else shorthand(fn), call.args, call.kwargs), is_item)
         except BaseException as error:
+            self._is_busy = bool(sent)
             self._backlog.finish(call, False, error)
         else:
             sent.append(call)
@@ -177,10 +193,12 @@ class Driver:
                 self._bury(link, sent)
                 raise
             else:
+                self._is_busy = len(sent) > 1
                 self._backlog.finish(sent.popleft(), *_outcome(link, answer))
 
     def _take_back(self, link: Link, sent: deque[Call]) -> None:
         for call in [sent.pop() for _ in range(link.retract())][::-1]:
+            self._is_busy = bool(sent)
             self._backlog.put_back(call)
 
     def _bury(self, link: Link, sent: deque[Call]) -> None:
@@ -211,16 +229,22 @@ class Driver:
     def _drop(self, link: Link, slot: int) -> None:
         if slot in self._residents:  # else it was an earlier worker's
             self._residents.remove(slot)
-            self._ask(link, worker.forget, slot)
+            self._ask(link, worker.forget, slot, grace=GRACE)  # a program may end with its run
             link.trim()
 
-    def _ask(self, link: Link, fn: Callable[..., None], *args: object) -> Outcome:
-        """Make a call of the pool's own, with no other under way."""
+    def _ask(self, link: Link, fn: Callable[..., None], *args: object, grace: float = 0) -> Outcome:
+        """Make a call of the pool's own, with no other under way. An abort gives it `grace`."""
         try:
             link.send((fn, args, {}), False)
         except BaseException as error:
             return False, error
-        return _outcome(link, link.recv(timeout=None))
+        try:
+            answer = link.recv(timeout=grace)
+        except TimeoutError:
+            self._be_busy(link)
+            answer = link.recv(timeout=None)
+        self._is_busy = False
+        return _outcome(link, answer)
 
 
 def _outcome(link: Link, answer: object) -> Outcome:

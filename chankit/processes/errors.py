@@ -59,3 +59,11 @@ def rebuilt(raised: Raised) -> BaseException:
         cause = RemoteTraceback(f"in the other process:\n{text}")
         BaseException.__setattr__(error, "__cause__", cause)
     return error
+
+
+def twin_of(error: BaseException) -> BaseException:
+    """For one of many callers, each of whom will add to its traceback and its notes."""
+    pickled, summary, _ = packed(error)
+    twin = rebuilt((pickled, summary, ""))
+    BaseException.__setattr__(twin, "__cause__", error.__cause__)
+    return twin.with_traceback(error.__traceback__)

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from chankit._core.caller import current_strand
 from chankit._core.compiled import Operation
 from chankit._core.errors import Cancelled
+from chankit._core.scope import CancelScope
 from chankit.processes import errors
-from chankit.processes.launch import Child
+from chankit.processes.launch import Child, Surroundings
 from chankit.processes.pickling import CallPickler, ItemPickler
 
 if TYPE_CHECKING:
@@ -21,16 +22,20 @@ if TYPE_CHECKING:
 def child_for(call: Callable[[], Any], awaits: bool) -> Child:
     """Not yet started. A call that cannot be pickled raises here."""
     pickler = CallPickler()
-    return Child(__name__, (pickler.dumps(call), awaits), pickler.luggage)
+    return Child(__name__, (pickler.dumps(call), awaits), pickler.luggage, Surroundings.now())
 
 
 def outcome_of(child: Child, grace: float) -> Any:
     """Wait for it to exit, and pass on the caller's cancellation."""
     try:
-        child.exited.wait()
-    except Cancelled:
-        child.dismiss(grace)
-        Operation("wait", child.exited.port(), cancellable=False).run()
+        try:
+            child.exited.wait()
+        except Cancelled:
+            child.dismiss(grace)
+            Operation("wait", child.exited.port(), cancellable=False).run()
+    except BaseException:  # as when a simulation is unwound
+        child.abandon()
+        raise
     child.close()
     match child.messages._state.poll():
         case True, bytes(result):
@@ -44,16 +49,11 @@ def serve(parent: Parent) -> None:
     if (briefing := parent.messages.get()) is None:
         return
     pickled, awaits = briefing
-    strand = current_strand()
     answer: tuple[bool, object]
     try:
         call = pickle.loads(pickled)
         del briefing, pickled
-        strand.enter(parent.scope)
-        try:
-            result = _run_on_a_loop(call) if awaits else call()
-        finally:
-            strand.leave(parent.scope)
+        result = (_run_on_a_loop if awaits else _run)(call, parent.scope)
         if isinstance(result, CoroutineType):
             result.close()
             raise TypeError("the function returned a coroutine: give spawn() the async function")
@@ -63,10 +63,23 @@ def serve(parent: Parent) -> None:
     parent.line.send("message", answer)
 
 
-def _run_on_a_loop(call: Callable[[], Awaitable[Any]]) -> Any:
+def _run(call: Callable[[], Any], scope: CancelScope) -> Any:
+    (strand := current_strand()).enter(scope)
+    try:
+        return call()
+    finally:
+        strand.leave(scope)
+
+
+def _run_on_a_loop(call: Callable[[], Awaitable[Any]], scope: CancelScope) -> Any:
     import asyncio
 
     async def main() -> Any:
-        return await call()
+        # As the coroutine's own scope, and not its thread's, it ends any other `await` too.
+        (strand := current_strand()).enter(scope)
+        try:
+            return await call()
+        finally:
+            strand.leave(scope)
 
     return asyncio.run(main())

@@ -17,7 +17,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from chankit._core.compiled import Latch
 from chankit._core.runtime import REAL
@@ -31,13 +31,15 @@ from chankit.processes.pickling import Luggage
 
 GRACE: Final = 5.0
 
-# It starts with SIGINT blocked, and ignoring that discards one that is pending.
+# It starts with SIGINT blocked, and ignoring that discards one that is pending. Its path comes
+# first, since `-c` would have it import from the working directory.
 _PROGRAM: Final = """\
-import signal, sys
+import sys
+sys.path[:] = sys.argv[3:]
+import signal
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 if hasattr(signal, "pthread_sigmask"):
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-sys.path[:] = sys.argv[3:]
 from chankit._core.compiled import end_with_parent
 end_with_parent(int(sys.argv[1]))
 from chankit.processes.child import main
@@ -45,6 +47,26 @@ main(int(sys.argv[2]))
 """
 
 _living: set[Child] = set()
+
+
+class Surroundings(NamedTuple):
+    """What a child takes after its parent. A pool's workers all get the same, however late."""
+
+    environment: dict[str, str]
+    directory: str | None
+    argv: list[str]
+    log_settings: logs.Settings
+
+    @classmethod
+    def now(cls) -> Surroundings:
+        directory = None
+        with suppress(OSError):  # it was deleted
+            directory = os.getcwd()
+        # Not `os.environ.copy()`, which fails if another thread removes a variable meanwhile.
+        environment = {
+            name: value for name in os.environ if (value := os.environ.get(name)) is not None
+        }
+        return cls(environment, directory, list(sys.argv), logs.settings())
 
 
 class Child:
@@ -60,16 +82,17 @@ class Child:
         module: str,
         briefing: object,
         luggage: Luggage,
-        environment: Mapping[str, str] | None = None,
+        surroundings: Surroundings,
         at_exit: Callable[[], object] = tuple,
     ) -> None:
         self.messages: Channel[Any] = Channel(math.inf, name="a child process's messages")
         self.exited = Latch("a child process", external=True)
         self.was_killed = self._hangs_up = False
         self._briefed = threading.Event()
-        self._opening = module, sys.argv, logs.settings()
+        self._environment, *rest = surroundings
+        self._opening = module, *rest
         self._briefing, self._luggage = briefing, luggage
-        self._environment, self._at_exit = environment, at_exit
+        self._at_exit = at_exit
         self._process: subprocess.Popen[bytes] | None = None
         self._failure: BaseException | None = None
         self._alarm: Alarm | None = None
@@ -206,7 +229,7 @@ class Child:
                 self.messages.send(contents)
 
 
-def _start_process(handle: int, environment: Mapping[str, str] | None) -> subprocess.Popen[bytes]:
+def _start_process(handle: int, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
     options: dict[str, Any]
     if sys.platform == "win32":
         os.set_handle_inheritable(handle, True)

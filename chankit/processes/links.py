@@ -6,12 +6,12 @@ Both tell which calls the worker never began, so that its death fails only the o
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from chankit._core.errors import ChannelClosed
 from chankit.processes import support, worker
-from chankit.processes.launch import GRACE, Child
+from chankit.processes.launch import GRACE, Child, Surroundings
 from chankit.processes.pickling import CallPickler, ItemPickler
 
 Message = tuple[object, tuple[Any, ...], dict[str, Any]]
@@ -44,7 +44,7 @@ class Link:
 
 
 class _Lanes(Link):
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self, surroundings: Surroundings) -> None:
         from chankit.processes import lanes, shared
 
         self._calls, self._answers = lanes.Lane(), lanes.Lane()
@@ -53,7 +53,7 @@ class _Lanes(Link):
         self.depth, self.open = lanes.CAPACITY, lanes.opened
         self.recv = self._answers.recv  # type: ignore[method-assign]
         luggage = [(-1, self._calls.ring), (-2, self._answers.ring)]
-        self.child = Child(worker.__name__, (-1, -2), luggage, environment, self._answers.close)
+        self.child = Child(worker.__name__, (-1, -2), luggage, surroundings, self._answers.close)
 
     def send(self, message: Message, is_item: bool) -> None:
         calls = self._calls
@@ -80,10 +80,10 @@ class _Lanes(Link):
 
 
 class _Line(Link):
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self, surroundings: Surroundings) -> None:
         self._is_waiting = False  # whether a call is sent, and not begun
         self.depth, self.open = 1, pickle.loads
-        self.child = Child(worker.__name__, (), [], environment)
+        self.child = Child(worker.__name__, (), [], surroundings)
 
     def send(self, message: Message, is_item: bool) -> None:
         self.child.send((ItemPickler if is_item else CallPickler)().dumps(message))
@@ -98,6 +98,6 @@ class _Line(Link):
         return int(self._is_waiting)  # with a depth of 1, it is asked only after a death
 
 
-def new_link(environment: Mapping[str, str]) -> Link:
+def new_link(surroundings: Surroundings) -> Link:
     """Its child is not yet started."""
-    return (_Lanes if support.has_rings() else _Line)(environment)
+    return (_Lanes if support.has_rings() else _Line)(surroundings)

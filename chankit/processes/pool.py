@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from chankit._core.errors import checked_count
 from chankit.processes import support
-from chankit.processes.driver import Recipe
+from chankit.processes.driver import Recipe, surroundings_for
 from chankit.processes.functions import Resident
 from chankit.processes.staff import Staff
 
@@ -39,7 +39,9 @@ class ProcessPool(Executor):
         size = support.core_count() if workers is None else checked_count(workers, "workers")
         if initializer is not None and not callable(initializer):
             raise TypeError(f"initializer must be callable, not a {type(initializer).__name__}")
-        self._staff = staff = Staff(Recipe(size, initializer, tuple(initargs)))
+        self._staff = staff = Staff(
+            Recipe(size, surroundings_for(size), initializer, tuple(initargs))
+        )
         weakref.finalize(self, staff.close).atexit = False
         staff.start()
 
@@ -59,8 +61,8 @@ class ProcessPool(Executor):
 
         Ctrl-C or a cancellation during the `wait` kills the calls.
         """
-        self._staff.close(cancel_futures)
         try:
+            self._staff.close(cancel_futures)
             if wait:
                 self._staff.wait(cancellable=True)
         except BaseException:
