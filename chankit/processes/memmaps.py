@@ -14,8 +14,8 @@ from chankit.processes.definitions import Reduced
 def reduce(array: Any) -> Reduced | None:
     """`None` if it has to be copied: no other process could see its elements in a file."""
     numpy, whole = sys.modules["numpy"], array
-    while isinstance(whole.base, numpy.ndarray):
-        whole = whole.base
+    while (base := _base_of(whole)) is not None:
+        whole = base
     if not (isinstance(whole, numpy.memmap) and isinstance(whole.base, mmap.mmap) and array.size):
         return None
     if whole.mode == "c" or whole.filename is None or _is_unlinked(whole):
@@ -26,6 +26,12 @@ def reduce(array: Any) -> Reduced | None:
     file = whole.filename, mode, whole.offset, whole.nbytes
     place = array.shape, array.dtype, array.ctypes.data - whole.ctypes.data, array.strides
     return _mapped, (type(array), file, place, array.flags.writeable)
+
+
+def _base_of(array: Any) -> Any:
+    """The array that it is a view of, if any. `as_strided` puts a holder between them."""
+    bases = array.base, getattr(array.base, "base", None)
+    return next((base for base in bases if isinstance(base, sys.modules["numpy"].ndarray)), None)
 
 
 def _is_unlinked(whole: Any) -> bool:

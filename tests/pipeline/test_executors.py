@@ -3,14 +3,23 @@ import random
 import signal
 import sys
 import threading
+import weakref
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 
 import numpy as np
 import psutil
+import pytest
 
-from chankit import Channel, Pipeline, sleep
+from chankit import Channel, Pipeline, ProcessChannel, ProcessDied, ProcessPool, dump, go, sleep
 from tests.pipeline.helpers import Counted, drain, in_virtual_time
+from tests.processes import conftest as fixtures
+from tests.processes.conftest import belongings, held_in
+from tests.processes.remote import die, hold, meet, present, release
 from tests.support import run_python, until
+
+pool, pools = fixtures.pool, fixtures.pools
+transport, workers_of = fixtures.transport, fixtures.workers_of
+on_each_transport = pytest.mark.usefixtures("transport")
 
 
 def test_a_given_executor_has_bounded_work_and_stays_open():
@@ -21,13 +30,13 @@ def test_a_given_executor_has_bounded_work_and_stays_open():
             self.submitted += 1
             return super().submit(*call)
 
-    release = threading.Event()
+    gate = threading.Event()
     with Counting(8) as pool:
-        pipeline = Pipeline(Counted()).map(lambda x: release.wait() and x, workers=3, executor=pool)
+        pipeline = Pipeline(Counted()).map(lambda x: gate.wait() and x, workers=3, executor=pool)
         with pipeline.run() as run:
             until(lambda: pool.submitted == 3 and run.stats().taken > 32)
             assert pool.submitted == 3
-            release.set()
+            gate.set()
             assert [run.recv() for _ in range(9)] == list(range(9))
         assert pool.submit(int).result() == 0
 
@@ -45,12 +54,12 @@ def test_an_executor_in_a_simulation():
         check()
 
 
+@on_each_transport
 def test_processes_run_lambdas_and_draw_different_numbers(tmp_path):
     held = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
 
     def draw(_):
-        (tmp_path / str(os.getpid())).touch()
-        until(lambda: len(list(tmp_path.iterdir())) == 2)
+        meet(tmp_path, 2)
         return os.getpid(), random.random(), np.random.random(), *(rng.random() for rng in held)
 
     first, second = Pipeline(range(2)).map(lambda x: draw(x), workers=2, executor="processes")
@@ -58,6 +67,7 @@ def test_processes_run_lambdas_and_draw_different_numbers(tmp_path):
     assert not psutil.pid_exists(first[0])
 
 
+@on_each_transport
 def test_large_arrays_come_back_whole_and_writeable():
     def make(n):
         return {"c": np.arange(n), "f": np.asfortranarray(np.arange(2.0 * n).reshape(2, n))}
@@ -69,6 +79,7 @@ def test_large_arrays_come_back_whole_and_writeable():
         assert result["c"].flags.writeable
 
 
+@on_each_transport
 def test_remote_failures_keep_their_traceback_and_text_and_a_crash_takes_one_item():
     class NeedsTwo(Exception):
         def __init__(self, a, b):
@@ -104,6 +115,7 @@ def test_a_function_that_cannot_be_sent_names_the_stage():
     assert (items, type(error), error.__notes__[-1]) == ([], TypeError, "in pipeline stage 'f'")
 
 
+@on_each_transport
 def test_leaving_kills_the_processes():
     def work(item):
         return threading.Event().wait() if item else (os.getpid(), np.ones(100_000))
@@ -173,3 +185,173 @@ def test_workers_end_with_a_program_that_is_killed():
             os.kill(os.getpid(), signal.SIGTERM)
     """)
     assert process.returncode == -signal.SIGTERM
+
+
+def test_processes_default_to_one_worker_and_leave_nothing(transport):
+    before = belongings()
+    with Pipeline(Counted()).map(lambda _: os.getpid(), executor="processes").run() as run:
+        assert {run.recv()} == {each for each in belongings() - before if type(each) is int}
+    assert belongings() <= before
+
+
+def test_a_worker_may_grow_by_400_mb_on_its_first_item():
+    def work(_):
+        if not model:
+            model.append(b"x" * 400_000_000)
+        return os.getpid(), id(model[0])
+
+    model = []
+    assert len(set(Pipeline(range(50)).map(work, executor="processes"))) == 1
+
+
+# A pool as the executor.
+
+
+def test_a_stage_has_as_many_workers_as_its_pool_unless_it_says(pool, workers_of, tmp_path):
+    assert set(Pipeline([2, 2]).map(lambda n: meet(tmp_path, n), executor=pool)) == workers_of(pool)
+    (folder := tmp_path / "one").mkdir()
+    with Pipeline([folder] * 2).map(hold, workers=1, executor=pool).run() as run:
+        busy = held_in(folder)
+        assert pool.submit(os.getpid).result(timeout=30) != busy
+        release(folder)
+        assert len(list(run)) == 2
+
+
+def test_stages_runs_and_submit_share_a_pool_call_by_call(pool, workers_of):
+    before = workers_of(pool)
+    pipeline = (
+        Pipeline(Counted())
+        .map(lambda n: n + 1, executor=pool)
+        .filter(lambda n: n % 2, workers=5, executor=pool)
+        .map(lambda n: -n, executor=pool)
+    )
+    with pipeline.run() as first, pipeline.run() as second:
+        for n in range(1, 60, 2):
+            assert first.recv() == second.recv() == pool.submit(int, -n).result() == -n
+    assert workers_of(pool) == before
+
+
+def test_a_function_is_sent_once_for_each_worker_and_run_and_dropped_afterwards(pool, tmp_path):
+    def note(event):
+        with open(tmp_path / event, "a") as file:
+            file.write(f"{os.getpid()}\n")
+
+    def noted(event):
+        return sorted((tmp_path / event).read_text().split())
+
+    class Model:
+        def __getstate__(self):
+            note("pickled")
+            return True
+
+        def __setstate__(self, _):
+            note("loaded")
+            self.cycle = self
+            weakref.finalize(self, note, "dropped")
+
+        def __call__(self, folder):
+            return str(meet(folder, 2))
+
+    (tmp_path / "dropped").touch()
+    model, pids = Model(), []
+    for run in "first", "second":
+        (folder := tmp_path / run).mkdir()
+        pids += set(Pipeline([folder] * 20).map(model, executor=pool))
+        assert noted("loaded") == sorted(pids)
+        until(lambda: noted("dropped") == noted("loaded"))
+    assert len(noted("pickled")) == 2
+
+
+def test_a_function_that_cannot_be_loaded_fails_its_items_and_spares_the_pool(pool, workers_of):
+    class Unloadable:
+        __call__ = abs
+
+        def __reduce__(self):
+            return int, ("not a number",)
+
+    before, errors = workers_of(pool), Channel(3)
+    with Pipeline(range(3)).map(Unloadable(), executor=pool).run(errors=errors) as run:
+        assert list(run) == []
+    assert [type(failure.error) for failure in errors.recv_many(3)] == [ValueError] * 3
+    assert workers_of(pool) == before
+
+
+def test_leaving_early_waits_for_a_pools_calls_and_keeps_its_processes(pool, workers_of, tmp_path):
+    def leave():
+        with Pipeline([tmp_path] * 9).map(hold, executor=pool).run():
+            until(lambda: len(present(tmp_path)) == 2)
+        assert (tmp_path / "released").exists()
+
+    before, leaver = workers_of(pool), go(leave)
+    until(lambda: "'leave' is parked" in dump())
+    release(tmp_path)
+    leaver.result(timeout=30)
+    assert workers_of(pool) == before
+
+
+def test_leaving_early_does_not_wait_for_calls_that_are_queued(pool, tmp_path):
+    others = [pool.submit(hold, tmp_path) for _ in range(2)]
+    until(lambda: len(present(tmp_path)) == 2)
+    with Pipeline([tmp_path / "ran"]).map(lambda path: path.touch(), executor=pool).run():
+        until(lambda: "a call in an executor" in dump())
+    release(tmp_path)
+    assert all(call.result() for call in others) and pool.submit(int).result() == 0
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_pool_that_is_shut_down_ends_the_run_with_an_error():
+    (pool := ProcessPool(1)).shutdown()
+    items, error = drain(Pipeline([1]).map(abs, executor=pool))
+    assert (items, type(error)) == ([], RuntimeError) and "shutdown" in str(error)
+
+
+def test_a_stages_function_may_hold_a_channel(pools):
+    channel = ProcessChannel(3)
+    list(Pipeline(range(3)).map(channel.send, workers=1, executor=pools("rings")))
+    assert channel.recv_many(3) == [0, 1, 2]
+
+
+def test_results_of_37_mib_need_no_room_in_dev_shm(pool):
+    def make(n):
+        return np.full(37 << 20, n, "uint8")
+
+    results = list(Pipeline(range(2)).map(make, executor=pool))
+    assert [(each.min(), each.max(), each.size) for each in results] == [
+        (n, n, 37 << 20) for n in range(2)
+    ]
+    with open("/proc/self/maps") as maps:
+        assert not [line for line in maps if "/dev/shm" in line and "/sem." not in line]
+
+
+@pytest.mark.parametrize("result", ["a reversed frame", "100 MB of bytes"])
+def test_a_worker_that_is_killed_as_it_returns_fails_that_item(pool, result):
+    def strike(frame, event, function):
+        """Die once the answer is in shared memory, or half of it is in the pipe."""
+        if event == "c_call" and function.__name__ == "sendall":
+            whole = memoryview(frame.f_locals["frame"])
+            die(function(whole[: len(whole) // 2]))
+        if frame.f_code.co_name == "flush" and "answers" in frame.f_back.f_locals:
+            die()
+
+    def work(item):
+        if item != "large":
+            return item
+        sys.setprofile(strike)
+        if result == "100 MB of bytes":
+            return bytes(100_000_000)
+        return np.ones((1080, 1920, 3), "uint8")[:, :, ::-1]
+
+    errors = Channel(1)
+    with Pipeline([1, "large", 2]).map(work, executor=pool).run(errors=errors) as run:
+        assert list(run) == [1, 2]
+    failure = errors.recv(timeout=0)
+    assert (failure.item, type(failure.error)) == ("large", ProcessDied)
+
+
+def test_processes_in_a_simulation(pool):
+    @in_virtual_time
+    def check():
+        pipeline = Pipeline(range(4)).map(str, executor=pool).map(int, executor="processes")
+        assert list(pipeline) == [0, 1, 2, 3]
+
+    check()
