@@ -1,30 +1,10 @@
 """Spin finds no fault in the models of the protocol, and finds each one that is put there."""
 
-import re
-import shutil
-import subprocess
-from pathlib import Path
-
 import pytest
 
-import chankit
+from tests.spin import assert_fails, assert_holds, needs_spin
 
-pytestmark = pytest.mark.skipif(shutil.which("spin") is None, reason="spin is not installed")
-
-MODELS = Path(chankit.__file__).parent / "native"
-
-
-def check(folder, model, define, optimize="-O0"):
-    """Search every state of the model, and return spin's report."""
-    for command in (
-        ["spin", f"-D{define}", "-a", MODELS / f"{model}.pml"],
-        ["cc", optimize, "-w", "-DSAFETY", "-DNOFAIR", "-o", "pan", "pan.c"],
-    ):
-        subprocess.run(command, cwd=folder, check=True)
-    # -E: threads may be left waiting. The models' own last step checks that they have reason to.
-    return subprocess.run(
-        [folder / "pan", "-E", "-n"], cwd=folder, capture_output=True, text=True
-    ).stdout
+pytestmark = needs_spin
 
 
 @pytest.mark.parametrize(
@@ -38,9 +18,7 @@ def check(folder, model, define, optimize="-O0"):
     ],
 )
 def test_the_protocol_holds(tmp_path, model, define):
-    report = check(tmp_path, model, define, "-Og")
-    assert "errors: 0" in report
-    assert not re.search("not completed|too small|out of memory", report)
+    assert_holds(tmp_path, f"native/{model}.pml", define)
 
 
 @pytest.mark.parametrize(
@@ -57,4 +35,4 @@ def test_the_protocol_holds(tmp_path, model, define):
     ],
 )
 def test_a_broken_protocol_fails(tmp_path, model, fault):
-    assert "assertion violated" in check(tmp_path, model, fault)
+    assert_fails(tmp_path, f"native/{model}.pml", fault)
