@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -22,11 +23,12 @@ from chankit.processes.future import PoolFuture
 
 
 class Call:
-    __slots__ = ("args", "fn", "future", "kwargs", "serial")
+    __slots__ = ("args", "began", "fn", "future", "kwargs", "serial")
 
     def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], serial: int) -> None:
         self.fn = fn  # a function, or a `Resident`
         self.args, self.kwargs, self.serial = args, kwargs, serial
+        self.began: Callable[[], object] | None = None
         self.future: PoolFuture[Any] = PoolFuture()
 
 
@@ -37,8 +39,16 @@ class Backlog:
         self._unfinished: set[Call] = set()
         self._serials = itertools.count(1)
 
-    def add(self, fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PoolFuture[Any]:
+    def add(
+        self,
+        fn: object,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        began: Callable[[], object] | None,
+    ) -> PoolFuture[Any]:
+        """A driver calls `began` whenever it has sent the call to a worker that is ready for it."""
         call = Call(fn, args, kwargs, next(self._serials))
+        call.began = began
         try:
             self._unfinished.add(call)
             if self.is_closing:

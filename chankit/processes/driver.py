@@ -9,7 +9,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,12 +17,13 @@ from typing import Any, Final, NamedTuple
 from chankit._core.compiled import Latch
 from chankit._core.errors import ChannelClosed, annotate
 from chankit._core.outcomes import Received
-from chankit.channels.channel import Channel
 from chankit.processes import errors, support, worker
 from chankit.processes.backlog import Backlog, Call
 from chankit.processes.functions import Resident, shorthand
+from chankit.processes.future import PoolFuture
 from chankit.processes.launch import GRACE, Surroundings
 from chankit.processes.links import Link, new_link
+from chankit.processes.residents import Residents
 from chankit.select.algorithm import select
 
 _QUICK: Final = 0.002  # seconds
@@ -61,15 +61,9 @@ class Driver:
         self.ended = Latch("the workers of a ProcessPool", external=True)
         self._backlog, self._recipe = backlog, recipe
         self._link: Link | None = None
-        self._residents: set[int] = set()
-        self._to_forget: Channel[int] = Channel(math.inf, name="a worker's chores")
+        self.residents = Residents()
         self._window = 1
         self._is_busy = self._is_aborted = False
-
-    def forget(self, resident: Resident) -> None:
-        """From any thread, once none of its calls is unfinished."""
-        if resident.slot in self._residents:
-            self._to_forget.send(resident.slot)
 
     def abort(self) -> None:
         """From any thread, once the backlog is cancelled: kill the worker, unless it is idle."""
@@ -125,8 +119,7 @@ class Driver:
 
     @contextmanager
     def _new_worker(self) -> Iterator[Link]:
-        self._window = 1
-        self._residents.clear()
+        self._window, self.residents = 1, Residents()
         link = self._link = new_link(self._recipe.surroundings)
         try:
             self._be_busy(link)
@@ -135,6 +128,7 @@ class Driver:
         finally:
             self._link = None
             link.close()
+            self.residents.close()
 
     def _be_busy(self, link: Link) -> None:
         self._is_busy = True
@@ -143,11 +137,11 @@ class Driver:
 
     def _serve(self, link: Link) -> None:
         while True:
-            outcome = select(self._to_forget, self._backlog.queue, biased=True)
+            outcome = select(self.residents.departures, self._backlog.queue, biased=True)
             if not isinstance(outcome, Received):
                 return
-            if outcome.channel is self._to_forget:
-                self._drop(link, outcome.value)
+            if outcome.channel is self.residents.departures:
+                self._drop(link, *outcome.value)
             else:
                 self._run_calls(link, outcome.value)
             del outcome
@@ -158,10 +152,13 @@ class Driver:
             return
         sent: deque[Call] = deque()
         self._send(link, first, sent)
+        if (limit := _limit_of(first)) is not None:
+            self._collect_within(limit, link, sent)
+            return
         if self._window > 1:
             share = min(self._window - 1, len(backlog.queue) // self._recipe.size)
             for call in filter(backlog.begin, backlog.take_more(share)):
-                if self._lacks(call):
+                if self._lacks(call) or _limit_of(call) is not None:
                     backlog.put_back(call)
                 else:
                     self._send(link, call, sent)
@@ -178,6 +175,8 @@ class Driver:
             self._backlog.finish(call, False, error)
         else:
             sent.append(call)
+            if call.began is not None:
+                call.began()
 
     def _collect(self, link: Link, sent: deque[Call]) -> None:
         patience: float | None = _QUICK
@@ -196,6 +195,23 @@ class Driver:
                 self._is_busy = len(sent) > 1
                 self._backlog.finish(sent.popleft(), *_outcome(link, answer))
 
+    def _collect_within(self, limit: float, link: Link, sent: deque[Call]) -> None:
+        """For a call that was sent alone, if it could be. Past the limit, its worker is killed."""
+        try:
+            if sent:
+                answer = link.recv(timeout=limit)
+                self._is_busy = False
+                self._backlog.finish(sent.pop(), *_outcome(link, answer))
+        except TimeoutError:
+            link.child.kill()
+            link.child.exited.wait()
+            late = TimeoutError(f"the call did not finish within {limit} s, and was killed")
+            self._backlog.finish(sent.pop(), False, late)
+            raise ChannelClosed from None
+        except ChannelClosed:
+            self._bury(link, sent)
+            raise
+
     def _take_back(self, link: Link, sent: deque[Call]) -> None:
         for call in [sent.pop() for _ in range(link.retract())][::-1]:
             self._is_busy = bool(sent)
@@ -207,7 +223,7 @@ class Driver:
             self._backlog.finish(call, False, _death_of(link))
 
     def _lacks(self, call: Call) -> bool:
-        return type(call.fn) is Resident and call.fn.slot not in self._residents
+        return type(call.fn) is Resident and call.fn.slot not in self.residents.slots
 
     def _install(self, link: Link, call: Call) -> bool:
         """Give the worker the call's function. If that fails, so does the call."""
@@ -221,16 +237,23 @@ class Driver:
             raise
         link.trim()
         if succeeded:
-            self._residents.add(resident.slot)
+            self.residents.slots.add(resident.slot)
         else:
+            call.future._lacked_its_function = True
             self._backlog.finish(call, False, error)
         return succeeded
 
-    def _drop(self, link: Link, slot: int) -> None:
-        if slot in self._residents:  # else it was an earlier worker's
-            self._residents.remove(slot)
-            self._ask(link, worker.forget, slot, grace=GRACE)  # a program may end with its run
+    def _drop(self, link: Link, slot: int, dropped: PoolFuture[None]) -> None:
+        self.residents.slots.remove(slot)
+        error = None
+        try:  # with grace, since a program may end with its run
+            _, error = self._ask(link, worker.forget, slot, grace=GRACE)
             link.trim()
+        except ChannelClosed:
+            error = None if link.retract() else _death_of(link)
+            raise
+        finally:
+            dropped.set_result(None) if error is None else dropped.set_exception(error)
 
     def _ask(self, link: Link, fn: Callable[..., None], *args: object, grace: float = 0) -> Outcome:
         """Make a call of the pool's own, with no other under way. An abort gives it `grace`."""
@@ -245,6 +268,10 @@ class Driver:
             answer = link.recv(timeout=None)
         self._is_busy = False
         return _outcome(link, answer)
+
+
+def _limit_of(call: Call) -> float | None:
+    return call.fn.timeout if type(call.fn) is Resident else None
 
 
 def _outcome(link: Link, answer: object) -> Outcome:

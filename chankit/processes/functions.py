@@ -8,6 +8,7 @@ import pickle
 import random
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -43,13 +44,18 @@ def _pickled(fn: FunctionType, *modules: ModuleType) -> bytes:
 class Resident:
     """A function that each worker gets once, and keeps in `slot` until it is told to forget it.
 
+    There, `opener()` is a context manager that gives the function, and is left at that time. A call
+    that takes more than `timeout` seconds is killed.
+
     It is pickled once. Its arrays, channels and random generators stay out of that pickle, as
     `parts`, and cross as a call's arguments do.
     """
 
-    def __init__(self, fn: Callable[[Any], Any]) -> None:
-        pickler = _ResidentPickler()
-        self.slot, self.pickled, self._parts = next(_slots), pickler.dumps(fn), pickler.parts
+    def __init__(
+        self, opener: Callable[[], AbstractContextManager[Any]], timeout: float | None
+    ) -> None:
+        self.timeout, pickler = timeout, _ResidentPickler()
+        self.slot, self.pickled, self._parts = next(_slots), pickler.dumps(opener), pickler.parts
 
     def parts(self) -> list[Any]:
         """For one worker, which gets generators of its own."""

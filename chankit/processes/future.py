@@ -16,6 +16,8 @@ T = TypeVar("T")
 class PoolFuture(Future[T]):
     """Waiting for it is a chankit wait: it ends on cancellation, and shows in `dump()`."""
 
+    _lacked_its_function = False  # whether it failed because a `Resident` could not be opened
+
     def __init__(self) -> None:
         super().__init__()
         self._condition = Condition()

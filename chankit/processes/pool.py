@@ -12,6 +12,7 @@ from chankit._core.errors import checked_count
 from chankit.processes import support
 from chankit.processes.driver import Recipe, surroundings_for
 from chankit.processes.functions import Resident
+from chankit.processes.future import PoolFuture
 from chankit.processes.staff import Staff
 
 T = TypeVar("T")
@@ -83,9 +84,12 @@ class ProcessPool(Executor):
     def __reduce__(self) -> Any:
         raise TypeError("cannot pickle or copy a ProcessPool: only its own process can use it")
 
-    def _queue(self, resident: Resident, item: object) -> Future[Any]:
-        return self._staff.add(resident, (item,), {})
+    def _queue(
+        self, resident: Resident, item: object, began: Callable[[], object] | None
+    ) -> PoolFuture[Any]:
+        return self._staff.add(resident, (item,), {}, began)
 
-    def _forget(self, resident: Resident) -> None:
-        for driver in self._staff.drivers:
-            driver.forget(resident)
+    def _forget(self, resident: Resident) -> list[PoolFuture[None]]:
+        """Return a future for each worker that has to drop it."""
+        asked = [driver.residents.dismiss(resident) for driver in self._staff.drivers]
+        return [dropped for dropped in asked if dropped is not None]

@@ -6,13 +6,14 @@ import atexit
 import os
 import threading
 import time
-from concurrent.futures import Future
+from collections.abc import Callable
 from typing import Any
 
 from chankit._core.compiled import Operation
 from chankit._core.threads import Daemon
 from chankit.processes.backlog import Backlog
 from chankit.processes.driver import Driver, Recipe
+from chankit.processes.future import PoolFuture
 from chankit.processes.launch import GRACE
 
 _at_work: dict[threading.Thread, Staff] = {}
@@ -34,10 +35,16 @@ class Staff:
             self.abort()
             raise
 
-    def add(self, fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
+    def add(
+        self,
+        fn: object,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        began: Callable[[], object] | None = None,
+    ) -> PoolFuture[Any]:
         if self._is_inherited:
             raise RuntimeError("a forked child cannot use its parent's ProcessPool")
-        return self._backlog.add(fn, args, kwargs)
+        return self._backlog.add(fn, args, kwargs, began)
 
     def close(self, cancel: bool = False) -> None:
         if not self._is_inherited:

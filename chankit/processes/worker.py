@@ -12,7 +12,7 @@ import pickle
 import random
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 from chankit._core.errors import ChannelClosed
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 Load = Callable[[Any], Any]
 
 _residents: dict[int, Callable[[Any], Any]] = {}
+_exits: dict[int, ExitStack] = {}
 _expanded = functools.lru_cache(256)(pickle.loads)
 
 
@@ -33,6 +34,9 @@ def serve(parent: Parent) -> None:
         _serve_lanes(parent, *tickets)
     elif tickets is not None:
         _serve_line(parent)
+    for leaving in _exits.values():  # their runs were stopped, and take no more errors
+        with suppress(Exception):
+            leaving.close()
 
 
 def _serve_lanes(parent: Parent, *tickets: int) -> None:
@@ -82,13 +86,15 @@ def initialize(initializer: Callable[..., object] | None, args: tuple[Any, ...])
 
 
 def keep(slot: int, pickled: bytes, parts: list[Any], reseeds: bool) -> None:
-    _residents[slot] = functions.load_resident(pickled, parts)
+    opener, leaving = functions.load_resident(pickled, parts), ExitStack()
     if reseeds:
         _reseed()
+    _residents[slot], _exits[slot] = leaving.enter_context(opener()), leaving
 
 
 def forget(slot: int) -> None:
     del _residents[slot]
+    _exits.pop(slot).close()
     gc.collect()  # a script's functions are in a cycle with their globals, and all that those hold
 
 

@@ -7,15 +7,14 @@ integer arithmetic, and no library's generator, whose stream could.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from chankit.pipeline.data import seeds
 
 if TYPE_CHECKING:
-    import numpy as np
     from numpy.typing import NDArray
 
-    Words = NDArray[np.uint64]
+    Words = NDArray[Any]  # of uint64
 
 # A Feistel network on a few bits reaches some orders more often than others. So a short data set
 # is sorted by random keys instead.

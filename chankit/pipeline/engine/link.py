@@ -129,8 +129,8 @@ class Link:
         self.shut(error)
         left_over: list[Any] = []
         state = self._state
-        drain = super(ObservedState, state) if isinstance(state, ObservedState) else state
-        state.run(drain.recv_some, left_over, self.capacity + _PUT_BACK)  # as no reader
+        empty_into = state.empty_into if isinstance(state, ObservedState) else state.recv_some
+        state.run(empty_into, left_over, self.capacity + _PUT_BACK)
         self._left_over = len(left_over)
         return [item for message in left_over for item in self.items_in(message)]
 

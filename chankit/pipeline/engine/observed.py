@@ -43,6 +43,10 @@ class ObservedState(ChannelState):
     def receiving(self) -> Port:
         return ObservedPort(self)
 
+    def empty_into(self, messages: list[Any], limit: int) -> None:
+        """`recv_some`, but as no reader."""
+        super().recv_some(messages, limit)
+
     def recv_some(self, items: list[Any], limit: int) -> None:
         start = len(items)
         super().recv_some(items, limit)

@@ -61,9 +61,11 @@ def _remote(
         future = pool._queue(resident, item, began)
         try:
             wait(future)
-            if future._lacked_its_function and work.resource is not None:
-                raise Fatal(future.exception())
             return future.result()
+        except BaseException as error:
+            if future._lacked_its_function and work.resource is not None:
+                raise Fatal(error) from None
+            raise
         finally:
             del future  # an exception's traceback would refer to this frame, and so to itself
 

@@ -35,6 +35,11 @@ class Routine:
             return self._fn(item, *extras)
         return _call_within(self._timeout, self._fn, item, *extras)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._takes_rng or self._spared_pid is not None:
+            import numpy.random  # noqa: F401 (now, and not within the first call's timeout)
+
     def given(self, resource: object) -> Routine:
         routine = copy.copy(self)
         routine._resources = (resource,)
