@@ -7,6 +7,7 @@ nav:
   - asyncio.md
   - processes.md
   - pipelines.md
+  - training.md
   - serving.md
   - devices.md
   - vector-and-reader.md
