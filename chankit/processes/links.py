@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from chankit._core.errors import ChannelClosed
@@ -72,7 +73,8 @@ class _Lanes(Link):
         return refused + self._calls.ring.retract()
 
     def trim(self) -> None:
-        self._calls.ring.heap.trim()
+        with suppress(MemoryError):  # it may have to map some, and no call should fail for that
+            self._calls.ring.heap.trim()
 
     def close(self) -> None:
         self._calls.close()
