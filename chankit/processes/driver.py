@@ -212,10 +212,9 @@ class Driver:
     def _install(self, link: Link, call: Call) -> bool:
         """Give the worker the call's function. If that fails, so does the call."""
         resident, reseeds = call.fn, self._recipe.initializer is None
+        function = resident.imports, resident.pickled, resident.parts()
         try:
-            succeeded, error = self._ask(
-                link, worker.keep, resident.slot, resident.pickled, resident.parts(), reseeds
-            )
+            succeeded, error = self._ask(link, worker.keep, resident.slot, *function, reseeds)
         except ChannelClosed:
             self._bury(link, deque([call]))
             raise

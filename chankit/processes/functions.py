@@ -44,12 +44,13 @@ class Resident:
     """A function that each worker gets once, and keeps in `slot` until it is told to forget it.
 
     It is pickled once. Its arrays, channels and random generators stay out of that pickle, as
-    `parts`, and cross as a call's arguments do.
+    `parts`, and cross as a call's arguments do. `imports` names the modules that it refers to.
     """
 
     def __init__(self, fn: Callable[[Any], Any]) -> None:
         pickler = _ResidentPickler()
         self.slot, self.pickled, self._parts = next(_slots), pickler.dumps(fn), pickler.parts
+        self.imports = list(pickler.imports)
 
     def parts(self) -> list[Any]:
         """For one worker, which gets generators of its own."""
@@ -72,6 +73,13 @@ class _ResidentPickler(Pickler):
     def __init__(self) -> None:
         super().__init__()
         self.parts: list[Any] = []
+        self.imports: dict[str, None] = {}  # in the order in which unpickling comes to them
+
+    def reducer_override(self, obj: Any) -> Any:
+        kinds = ModuleType, FunctionType, type
+        if issubclass(type(obj), kinds) and definitions.is_importable(obj):
+            self.imports[obj.__name__ if isinstance(obj, ModuleType) else obj.__module__] = None
+        return super().reducer_override(obj)
 
     def reduce_array(self, array: Any) -> Any:
         is_plain = not array.dtype.hasobject

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import importlib
 import pickle
 import random
 import sys
@@ -81,8 +82,14 @@ def initialize(initializer: Callable[..., object] | None, args: tuple[Any, ...])
         definitions.keep_globals_of(initializer)
 
 
-def keep(slot: int, pickled: bytes, parts: list[Any], reseeds: bool) -> None:
-    _residents[slot] = functions.load_resident(pickled, parts)
+def keep(slot: int, imports: list[str], pickled: bytes, parts: list[Any], reseeds: bool) -> None:
+    if not _residents:
+        _set_aside(imports)
+    try:
+        _residents[slot] = functions.load_resident(pickled, parts)
+    finally:
+        if not _residents:
+            gc.unfreeze()
     if reseeds:
         _reseed()
 
@@ -90,6 +97,17 @@ def keep(slot: int, pickled: bytes, parts: list[Any], reseeds: bool) -> None:
 def forget(slot: int) -> None:
     del _residents[slot]
     gc.collect()  # a script's functions are in a cycle with their globals, and all that those hold
+    if not _residents:
+        gc.unfreeze()
+
+
+def _set_aside(imports: list[str]) -> None:
+    """Spare `forget`'s collection the objects of libraries, since the next run waits for it."""
+    for name in imports:
+        with suppress(Exception):  # unpickling raises it again, if it needs the module
+            importlib.import_module(name)
+    gc.collect(1)
+    gc.freeze()
 
 
 def _reseed() -> None:

@@ -1,3 +1,5 @@
+import fractions
+import gc
 import os
 import random
 import signal
@@ -262,6 +264,15 @@ def test_a_function_is_sent_once_for_each_worker_and_run_and_dropped_afterwards(
     assert len(noted("pickled")) == 2
 
 
+def test_dropping_a_function_does_not_walk_the_libraries_that_it_imported():
+    def is_walked(_):
+        return any(each is fractions.Fraction for each in gc.get_objects())
+
+    with ProcessPool(1) as pool:
+        assert list(Pipeline([0]).map(is_walked, executor=pool)) == [False]
+        assert pool.submit(is_walked, 0).result()
+
+
 def test_a_function_that_cannot_be_loaded_fails_its_items_and_spares_the_pool(pool, workers_of):
     class Unloadable:
         __call__ = abs
@@ -311,6 +322,7 @@ def test_a_stages_function_may_hold_a_channel(pools):
     assert channel.recv_many(3) == [0, 1, 2]
 
 
+@pytest.mark.parametrize("transport", ["rings"], indirect=True)
 def test_results_of_37_mib_need_no_room_in_dev_shm(pool):
     def make(n):
         return np.full(37 << 20, n, "uint8")
