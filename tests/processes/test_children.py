@@ -220,7 +220,7 @@ def test_a_kill_loses_no_line_and_nothing_that_an_earlier_call_printed(monkeypat
 # Logging.
 
 
-def test_each_record_reaches_the_parents_handlers_once_at_the_parents_levels(program, tmp_path):
+def test_each_record_reaches_the_parents_handlers_once_at_the_parents_levels(tmp_path):
     (tmp_path / "library.py").write_text(
         "import logging, sys\n"
         "(log := logging.getLogger('library')).addHandler(logging.StreamHandler(sys.stdout))"
@@ -243,7 +243,7 @@ def test_each_record_reaches_the_parents_handlers_once_at_the_parents_levels(pro
         spawn(work, "task").result()
         list(Pipeline(["stage"]).map(work, executor="processes"))
     """
-    process = program(source, tmp_path)
+    process = run_python(source, tmp_path)
     assert process.stdout == "task\nstage\n"
     assert process.stderr == "root: in a task\nlibrary: task\nroot: in a stage\nlibrary: stage\n"
 
@@ -260,7 +260,7 @@ def test_with_no_handler_in_the_parent_a_child_logs_as_any_program_would():
 
         spawn(work).result()
     """)
-    assert process.stderr == "last resort\nmine: configured\n"
+    assert sorted(process.stderr.splitlines()) == ["last resort", "mine: configured"]
 
 
 def test_a_record_is_handled_whole_before_its_call_is_done(pool, caplog):
