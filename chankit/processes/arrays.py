@@ -67,18 +67,29 @@ def pickle_of_bare(shape: tuple[int, ...], dtype: str, order: str) -> bytes:
 
 
 def reduce_subclass(array: Any) -> Any:
-    """As a view of a plain array, unless it has its own way."""
+    """In terms of plain arrays, unless it has its own way."""
     kind, plain = type(array), array_type()
-    ways = "__reduce__", "__reduce_ex__", "__setstate__"
-    if all(getattr(kind, way) is getattr(plain, way) for way in ways):
+    if kind is getattr(sys.modules.get("numpy.ma"), "MaskedArray", None):
+        return functools.partial(kind, fill_value=array._fill_value), (array.data, array.mask)
+    if _pickles_as(plain, kind):
         return plain.view, (plain.view(array, plain), kind)
     return NotImplemented
 
 
+def _pickles_as(base: type, kind: type) -> bool:
+    ways = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"
+    return all(getattr(kind, way) is getattr(base, way) for way in ways)
+
+
 def is_plain_tensor(obj: Any) -> bool:
+    """Whether it is no more than elements in this process's memory, a class and a `__dict__`."""
     torch: Any = sys.modules.get("torch")
+    kind: Any = type(obj)
     return (
-        type(obj) is getattr(torch, "Tensor", None)
+        issubclass(type(obj), getattr(torch, "Tensor", ()))
+        and _pickles_as(torch.Tensor, kind)
+        and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and not hasattr(kind, "__slots__")
         and obj.is_cpu
         and obj.layout is torch.strided
         and not (obj.is_quantized or obj.is_nested)
@@ -87,12 +98,19 @@ def is_plain_tensor(obj: Any) -> bool:
 
 def reduce_tensor(tensor: Any) -> Reduced:
     """As an array of its own elements. PyTorch would send all the storage that it is a view of."""
-    carrier = getattr(sys.modules["torch"], _CARRIERS[tensor.element_size()])
-    elements = tensor.detach().resolve_conj().resolve_neg().view(carrier).numpy()
-    return _tensor, (elements, tensor.dtype, tensor.requires_grad, vars(tensor))
+    import numpy as np
+
+    torch = sys.modules["torch"]
+    plain = tensor.as_subclass(torch.Tensor).detach().resolve_conj().resolve_neg()
+    # Not `numpy()`, after which the sender could never resize its tensor.
+    elements = np.from_dlpack(plain.view(getattr(torch, _CARRIERS[plain.element_size()])))
+    return _tensor, (type(tensor), elements, plain.dtype, tensor.requires_grad, vars(tensor))
 
 
-def _tensor(elements: Any, dtype: Any, requires_grad: bool, attributes: dict[str, Any]) -> Any:
-    tensor = sys.modules["torch"].from_numpy(elements).view(dtype)  # `dtype` has imported it
+def _tensor(
+    kind: type, elements: Any, dtype: Any, requires_grad: bool, attributes: dict[str, Any]
+) -> Any:
+    torch = sys.modules["torch"]  # `dtype` has imported it
+    tensor = torch.from_numpy(elements).view(dtype).as_subclass(kind)
     vars(tensor).update(attributes)
-    return tensor.requires_grad_(requires_grad)
+    return tensor.requires_grad_() if requires_grad else tensor
