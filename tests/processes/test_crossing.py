@@ -122,12 +122,12 @@ def test_a_fork_copies_neither_waiters_nor_the_right_to_free_an_array(tmp_path):
         import os, sys
         import numpy as np
         from chankit import ProcessChannel, go
+        from tests.support import until
 
         channel, parked = ProcessChannel(1), ProcessChannel(1)
         channel.send(np.ones(1 << 16))
         array, task = channel.recv(), go(parked.recv)
-        while not parked.stats().waiting_receivers:
-            pass
+        until(lambda: parked.stats().waiting_receivers)
         if (pid := os.fork()) == 0:
             del array
             parked.send("for the parent")

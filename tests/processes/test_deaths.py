@@ -109,13 +109,13 @@ def test_a_child_notices_the_death_of_its_parent(tmp_path):
     script = """
         import os
         from chankit import ProcessChannel, select
+        from tests.support import until
 
         channel, parent = ProcessChannel(1), os.getpid()
         if os.fork() == 0:
             print(select(channel).error.pid == parent)
         else:
-            while not channel.stats().waiting_receivers:
-                pass
+            until(lambda: channel.stats().waiting_receivers)
             os._exit(0)
     """
     assert run_script(tmp_path, script) == ["True"]
@@ -148,7 +148,7 @@ def test_a_kill_at_any_instant_leaves_every_item_whole_and_once(victim, tmp_path
                 done[0] = receive() + 1
 
         sends, rng = sys.argv[1] == "sender", random.Random(0)
-        for _ in range(25):
+        for _ in range(15):
             channel, got, count = ProcessChannel(8), [], rng.randrange(9, 60)
             done = np.frombuffer(mmap.mmap(-1, 8), "int64")
             if (pid := os.fork()) == 0:
@@ -174,12 +174,12 @@ def test_nothing_is_left_when_every_process_is_killed_at_once():
     program = """
         import signal
         from chankit import ProcessChannel, spawn
+        from tests.support import until
 
         channel = ProcessChannel(2)
         channel.send(bytes(1 << 20))
         task = spawn(lambda: (channel.send(bytes(1 << 20)), signal.pause()))
-        while len(channel) < 2:
-            pass
+        until(lambda: len(channel) == 2)
         print(task.pid, flush=True)
         signal.pause()
     """

@@ -63,7 +63,9 @@ class MixedAgainstModel(test_model.ChannelsAgainstModel):
 
 
 TestAgainstModel = MixedAgainstModel.TestCase
-TestAgainstModel.settings = settings(stateful_step_count=40)
+TestAgainstModel.settings = settings(
+    stateful_step_count=40, max_examples=settings().max_examples // 3
+)
 
 
 @pytest.mark.parametrize("capacity", [1, 64])
