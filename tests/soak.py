@@ -1,7 +1,8 @@
 """Random pipelines, selects, cancellations, worker deaths and Ctrl-C, for a long time.
 
-`python -m tests.soak [seconds [seed]]`. Every item must be accounted for, and threads, descriptors
-and memory must stay flat under a cap on memory. A round that hangs dumps all stacks and fails.
+`python -m tests.soak [seconds [seed [kills]]]`. After those seconds come the SIGKILLs of
+`tests.processes.kills`. Every item must be accounted for, and threads, descriptors and memory must
+stay flat under a cap on memory. A round that hangs dumps all stacks and fails.
 """
 
 import asyncio
@@ -25,7 +26,9 @@ import psutil
 from chankit import Channel, Group, Pipeline, Received, Sent, aselect, go, select, sleep, stack
 from chankit.gpu import get_device, kernel
 from chankit.native import NativeChannel
+from chankit.processes.support import has_rings
 from tests.channels.test_stress import check_asyncio_cancellation, check_traffic
+from tests.processes import kills
 from tests.support import until
 
 MEMORY_CAP = 2 << 30
@@ -192,7 +195,7 @@ def footprint():
     return threading.active_count(), process.num_fds(), process.memory_info().rss
 
 
-def soak(seconds, seed):
+def soak(seconds, seed, kill_count):
     seeds, rounds, items = itertools.count(seed), Counter(), 0
 
     def play(scenario):
@@ -214,6 +217,8 @@ def soak(seconds, seed):
     chooser, deadline = random.Random(seed), time.monotonic() + seconds
     while time.monotonic() < deadline:
         play(*chooser.choices(list(WEIGHTS), list(WEIGHTS.values())))
+    if has_rings():
+        kills.kill_many(kill_count, seed)
     with suppress(AssertionError):  # the device's idle threads take a moment to leave
         until(lambda: footprint()[0] <= threads and footprint()[1] <= descriptors)
     faulthandler.cancel_dump_traceback_later()
@@ -228,4 +233,5 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
     given = [int(argument) for argument in sys.argv[1:]]
-    soak(given[0] if given else 600, given[1] if given[1:] else random.randrange(10**9))
+    defaults = [600, random.randrange(10**9), kills.KILLS]
+    soak(*given, *defaults[len(given) :])
