@@ -7,6 +7,7 @@ import threading
 import uuid
 
 import pytest
+from dask import config
 from distributed import Client, LocalCluster, get_worker
 from distributed.protocol.pickle import dumps
 
@@ -27,15 +28,19 @@ def no_thread_is_left():
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with LocalCluster(
-        n_workers=2,
-        threads_per_worker=2,
-        host="127.0.0.1",
-        dashboard_address=None,
-        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-        local_directory=tmp_path_factory.mktemp("dask"),
-        silence_logs=logging.CRITICAL,
-    ) as cluster:
+    with (
+        # Or it gives up for good on any worker that is away 15 seconds after one of its deaths.
+        config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
+        LocalCluster(
+            n_workers=2,
+            threads_per_worker=2,
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+            local_directory=tmp_path_factory.mktemp("dask"),
+            silence_logs=logging.CRITICAL,
+        ) as cluster,
+    ):
         yield cluster
 
 
