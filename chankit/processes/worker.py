@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import importlib
 import pickle
 import random
 import sys
@@ -85,17 +86,36 @@ def initialize(initializer: Callable[..., object] | None, args: tuple[Any, ...])
         definitions.keep_globals_of(initializer)
 
 
-def keep(slot: int, pickled: bytes, parts: list[Any], reseeds: bool) -> None:
-    opener, leaving = functions.load_resident(pickled, parts), ExitStack()
-    if reseeds:
-        _reseed()
-    _residents[slot], _exits[slot] = leaving.enter_context(opener()), leaving
+def keep(slot: int, imports: list[str], pickled: bytes, parts: list[Any], reseeds: bool) -> None:
+    if not _residents:
+        _set_aside(imports)
+    try:
+        opener, leaving = functions.load_resident(pickled, parts), ExitStack()
+        if reseeds:
+            _reseed()
+        _residents[slot], _exits[slot] = leaving.enter_context(opener()), leaving
+    finally:
+        if not _residents:
+            gc.unfreeze()
 
 
 def forget(slot: int) -> None:
     del _residents[slot]
-    _exits.pop(slot).close()
-    gc.collect()  # a script's functions are in a cycle with their globals, and all that those hold
+    try:
+        _exits.pop(slot).close()
+    finally:
+        gc.collect()  # a script's functions are in a cycle with their globals, and all those hold
+        if not _residents:
+            gc.unfreeze()
+
+
+def _set_aside(imports: list[str]) -> None:
+    """Spare `forget`'s collection the objects of libraries, since the next run waits for it."""
+    for name in imports:
+        with suppress(Exception):  # unpickling raises it again, if it needs the module
+            importlib.import_module(name)
+    gc.collect(1)
+    gc.freeze()
 
 
 def _reseed() -> None:
