@@ -100,7 +100,7 @@ def batch_leaves(batch: Any) -> list[Any]:
     return leaves
 
 
-def is_container(value: object) -> bool:
+def is_container(value: Any) -> bool:
     """Whether `map_batch` goes into `value`."""
     if is_leaf(value):
         return _is_users_container(type(value))

@@ -158,6 +158,18 @@ class DeviceArray:
         view = View(whole.allocation, shape, self.dtype, whole.offset + first * self.dtype.itemsize)
         return DeviceArray(self.device, self._memory, view, self._writeable)
 
+    def _pending(self) -> list[Event]:
+        """The work that another library must follow, before it uses this array as it may."""
+        usage = self._memory.usage
+        with self.device._lock:
+            return list(usage.before_write() if self._writeable else usage.before_read())
+
+    def _settle(self) -> None:
+        """Wait until it can be used on any stream. Raise the error of the work that made it."""
+        for event in self._pending():
+            event._settle()
+        self.ready.wait()
+
     def _check_writeable(self, role: str) -> None:
         if not self._writeable:
             raise ValueError(f"{role} is read-only")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from chankit.gpu import exchange, transfer
+from chankit.gpu import dlpack, exchange, transfer
 from chankit.gpu.array import DeviceArray
 from chankit.gpu.ragged import Ragged
 
@@ -21,7 +21,7 @@ def upload_leaf(device: Device, leaf: Any) -> Any:
         return leaf.to(device)
     if exchange.is_foreign(leaf):
         on_host = exchange.is_on_host(leaf)
-        return device.upload(np.from_dlpack(leaf)) if on_host else device.asarray(leaf)
+        return device.upload(dlpack.to_numpy(leaf)) if on_host else device.asarray(leaf)
     return leaf
 
 
@@ -29,7 +29,7 @@ def pin_leaf(device: Device, leaf: Any) -> Any:
     if isinstance(leaf, Ragged) and leaf.device is None:
         return Ragged(pin_leaf(device, leaf.values), pin_leaf(device, leaf.offsets))
     if exchange.is_foreign(leaf) and not isinstance(leaf, DeviceArray):
-        leaf = np.from_dlpack(leaf) if exchange.is_pageable(leaf) else leaf
+        leaf = dlpack.to_numpy(leaf) if exchange.is_pageable(leaf) else leaf
     if not isinstance(leaf, np.ndarray) or device.is_pinned(leaf):
         return leaf
     return transfer.lend(*transfer.stage(device, transfer.host_array(leaf, "array")))

@@ -17,8 +17,9 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from chankit._core.nested import map_leaves
-from chankit.gpu import batches, exchange, hand_written, transfer
+from chankit._core.arrays import bfloat16
+from chankit._core.nested import map_batch
+from chankit.gpu import batches, dlpack, exchange, hand_written, transfer
 from chankit.gpu.array import DeviceArray
 from chankit.gpu.backends.interface import Backend, HostArray, Marker, Queue, Shape, View
 from chankit.gpu.event import Event
@@ -117,7 +118,7 @@ class Device:
         self._check_process()
         if adopted := exchange.adopt(self, obj):
             return DeviceArray(self, *adopted)
-        return self.upload(np.from_dlpack(obj))
+        return self.upload(dlpack.to_numpy(obj))
 
     def pinned(self, shape: int | Sequence[int], dtype: DTypeLike = float) -> HostArray:
         """A new NumPy array, of unspecified values, in pooled memory that the device can read."""
@@ -127,13 +128,13 @@ class Device:
         """`batch`, in any nesting of tuples, lists and dicts, with each array on this device.
 
         Host arrays are copied, so the caller may reuse them. Arrays that are already here, and
-        leaves that are not arrays, pass through.
+        leaves that are not arrays, pass through. Types given to `chankit.nested` are walked too.
         """
-        return map_leaves(partial(batches.upload_leaf, self), batch)
+        return map_batch(partial(batches.upload_leaf, self), batch)
 
     def pin_batch(self, batch: Any) -> Any:
         """`batch` with each pageable array copied to pinned memory. The rest pass through."""
-        return map_leaves(partial(batches.pin_leaf, self), batch)
+        return map_batch(partial(batches.pin_leaf, self), batch)
 
     def is_pinned(self, array: HostArray) -> bool:
         """Whether `array` lies in this device's pinned memory."""
@@ -276,6 +277,8 @@ def _layout(shape: int | Sequence[int], dtype: DTypeLike) -> tuple[Shape, np.dty
         raise TypeError(f"shape must be integers, got {shape!r}") from None
     if min(lengths, default=0) < 0:
         raise ValueError(f"shape must not be negative, got {shape!r}")
+    if isinstance(dtype, str) and dtype == "bfloat16":  # NumPy may not know the name yet.
+        dtype = bfloat16()
     element = transfer.device_dtype(np.dtype(dtype), "dtype")
     return lengths + element.shape, element.base
 

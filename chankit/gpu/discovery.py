@@ -8,6 +8,7 @@ import re
 import sys
 import threading
 import warnings
+from typing import Any, Protocol
 
 from chankit.gpu.backends.cpu import CpuBackend
 from chankit.gpu.backends.interface import Backend
@@ -24,11 +25,19 @@ class NoGpu(RuntimeError):
     """There is no GPU, as opposed to one that cannot be used."""
 
 
-def get_device(name: str | Device | None = None) -> Device:
+class _TorchDevice(Protocol):
+    @property
+    def type(self) -> str: ...
+
+
+def get_device(name: str | Device | _TorchDevice | None = None) -> Device:
     """The device `"cpu"`, `"cpu:N"`, `"cuda"` or `"cuda:N"`; the same object each time.
 
     Without a name it is `cuda:0` if there is one, else `cpu`. A GPU that is present but unusable
     is passed over with a `RuntimeWarning` that says why.
+
+    A `torch.device` stands for its name, except that `torch.device("cuda")` is the GPU that is
+    current in PyTorch.
 
     Raises:
         ValueError: the name is unknown.
@@ -37,6 +46,7 @@ def get_device(name: str | Device | None = None) -> Device:
     if isinstance(name, Device):
         return name
     if name is not None:
+        name = _name_of(name)
         if not isinstance(name, str) or not (match := _NAME.fullmatch(name)):
             raise ValueError(f"name must be 'cpu', 'cpu:N', 'cuda' or 'cuda:N', got {name!r}")
         kind, number = match[1], int(match[2] or 0)
@@ -45,6 +55,15 @@ def get_device(name: str | Device | None = None) -> Device:
         if name not in _devices:
             _devices[name] = _best() if name is None else Device(_open(kind, number))
         return _devices[name]
+
+
+def _name_of(device: Any) -> Any:
+    torch: Any = sys.modules.get("torch")
+    if type(device) is not getattr(torch, "device", None):
+        return device
+    if device.type == "cuda" and device.index is None and torch.cuda.is_initialized():
+        return f"cuda:{torch.cuda.current_device()}"
+    return str(device)
 
 
 def _best() -> Device:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from chankit.gpu import transfer
+from chankit.gpu import dlpack, transfer
 from chankit.gpu.backends.interface import DLPACK_CPU, DLPACK_CUDA, DLPACK_PINNED, Allocation, View
 from chankit.gpu.pool import Memory
 
@@ -34,28 +34,27 @@ def to_dlpack(array: DeviceArray, stream: int | None, options: dict[str, Any]) -
     if wanted is not None and tuple(wanted) != array.__dlpack_device__():
         if wanted[0] != DLPACK_CPU or options.get("copy") is False:
             raise BufferError(f"an array on {device.name} cannot be shared with device {wanted}")
-        return array.to_host().__dlpack__(**options)
+        return dlpack.from_numpy(array.to_host(), options)
     if options.pop("copy", None):
         return to_dlpack(array.copy(), stream, options)
     device._check_process()
     with device._lock:
         usage.exported = True
-        pending = usage.before_write() if array.writeable else usage.before_read()
     if cuda := cuda_interop(device):
         if stream == 0:
             raise BufferError("DLPack forbids stream 0; the legacy default stream is 1")
         if stream != NO_STREAM:
-            cuda.make_wait(stream or LEGACY_STREAM, [event._marker for event in pending])
+            cuda.make_wait(stream or LEGACY_STREAM, [event._marker for event in array._pending()])
         # Even an empty array needs an address within its allocation, by which its device is found.
         data = ((array._view if array.size else memory.allocation).address, not array.writeable)
-        return cuda.to_dlpack(array._view.interface() | {"data": data}, array, options)
-    for event in pending:
-        event._settle()
-    array.ready.wait()
+        carried = View(memory.allocation, array.shape, dlpack.carrier(array.dtype))
+        capsule = cuda.to_dlpack(carried.interface() | {"data": data}, array, options)
+        return dlpack.labelled(capsule, array.dtype)
+    array._settle()
     device._backend.host_access(memory.allocation, write=False)
     shared = transfer.lend(memory, array._view)
     shared.flags.writeable = array.writeable
-    return shared.__dlpack__(**options)
+    return dlpack.from_numpy(shared, options)
 
 
 def to_cuda_array_interface(array: DeviceArray) -> dict[str, Any]:
@@ -96,7 +95,7 @@ def adopt(device: Device, foreign: Any) -> tuple[Memory, View, bool] | None:
     if is_on_host(foreign):
         if cuda:
             return None
-        shared = np.from_dlpack(foreign)
+        shared = dlpack.to_numpy(foreign)
         if not (shared.flags.c_contiguous and shared.flags.aligned and shared.size):
             return None
         host = shared.reshape(-1).view(np.uint8)

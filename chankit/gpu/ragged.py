@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from chankit._core.arrays import as_numpy, refuse_mask
 from chankit.gpu.array import DeviceArray
 from chankit.gpu.backends.interface import HostArray
 from chankit.gpu.transfer import Download, move
@@ -30,8 +31,8 @@ class Ragged:
 
     def __init__(self, values: DeviceArray | ArrayLike, offsets: DeviceArray | ArrayLike) -> None:
         self.values, self.offsets = (
-            each if isinstance(each, DeviceArray) else np.asarray(each)
-            for each in (values, offsets)
+            each if isinstance(each, DeviceArray) else _unmasked(each, role)
+            for each, role in ((values, "values"), (offsets, "offsets"))
         )
         if _device_of(self.offsets) is not self.device:
             raise ValueError("values and offsets must both be on the host, or on one device")
@@ -49,7 +50,7 @@ class Ragged:
     @classmethod
     def from_sequences(cls, sequences: Iterable[ArrayLike]) -> Ragged:
         """Join host sequences into one batch. It serves as a pipeline's `collate`."""
-        arrays = [np.asarray(sequence) for sequence in sequences]
+        arrays = [_unmasked(sequence, "a sequence") for sequence in sequences]
         offsets = np.cumsum([0, *map(len, arrays)], dtype=np.int64)
         # An empty list would make the whole batch float64.
         filled = [array for array in arrays if len(array)] or arrays or [np.empty(0)]
@@ -96,6 +97,11 @@ class Ragged:
         place = "the host" if self.device is None else self.device.name
         values = f"{self.values.dtype}{list(self.values.shape)}"
         return f"<Ragged of {len(self)} sequences, {values} on {place}>"
+
+
+def _unmasked(value: ArrayLike, role: str) -> HostArray:
+    refuse_mask(value, role)
+    return as_numpy(value)
 
 
 def _device_of(array: object) -> Device | None:

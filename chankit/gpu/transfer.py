@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
+from chankit._core.arrays import as_numpy, refuse_mask
 from chankit.gpu.backends import crew
 from chankit.gpu.backends.interface import HostArray, Shape, View
 from chankit.gpu.event import Event
@@ -91,9 +92,11 @@ def device_dtype(dtype: np.dtype[Any], role: str) -> np.dtype[Any]:
 
 def host_array(value: object, role: str) -> HostArray:
     """`value` as a NumPy array that a device can hold."""
-    if type(value) is not np.ndarray and hasattr(value, "mask") and isinstance(value, np.ndarray):
-        raise TypeError(f"{role} is a masked array, whose mask would be lost; use its filled()")
-    array = np.asarray(value)
+    if type(value) is np.ndarray:
+        array = value
+    else:
+        refuse_mask(value, role)
+        array = as_numpy(value)
     device_dtype(array.dtype, role)
     return array
 
