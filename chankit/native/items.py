@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from chankit._core.arrays import refuse_mask
 from chankit.channels.elements import ArraySpec, ElementType
 
 # A number converts to any dtype whose rank is at least its own, if the value fits.
@@ -75,6 +76,7 @@ class ItemType(ElementType):
 
     def pack(self, items: Iterable[Any], channel: object) -> NDArray[Any]:
         """Check `items`, and copy them into one new array."""
+        refuse_mask(items, "items")
         if self.holds_rows_of(items):
             return np.array(items, order="C")
         return np.array([self._checked(item, channel) for item in items], self.dtype, order="C")
@@ -90,6 +92,8 @@ class ItemType(ElementType):
 
     def _checked(self, item: Any, channel: object) -> Any:
         dtype = self.dtype
+        if isinstance(item, np.ndarray):
+            refuse_mask(item, "an item")
         if self.shape:
             self.check(item, channel)
             if not isinstance(item, np.ndarray):

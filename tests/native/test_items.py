@@ -170,3 +170,17 @@ def test_send_many_from_python_reaches_the_ring():
     sleep(0)  # shortcuts are off until a thread's first call
     channel.send_many([1, 2, 3])
     assert channel.recv_many(8, timeout=0) == [1, 2, 3]
+
+
+def test_a_masked_array_is_refused_and_nothing_is_sent():
+    masked = np.ma.array(np.ones((2, 2)), mask=[[0, 0], [0, 1]])
+    numbers, rows = NativeChannel(4, of="f8"), NativeChannel(4, of=ArraySpec("f8", (2,)))
+    for send, items in [
+        (numbers.send_many, masked[1]),
+        (rows.send_many, masked),
+        (rows.send_many, [np.ones(2), masked[1]]),
+        (rows.send, masked[1]),
+    ]:
+        with pytest.raises(TypeError, match="mask would be lost"):
+            send(items)
+    assert len(numbers) == len(rows) == 0
