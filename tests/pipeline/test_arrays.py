@@ -3,9 +3,10 @@ import json
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 from numba import njit
 
-from chankit import Channel, Pipeline, stack
+from chankit import Channel, Pipeline, ProcessChannel, stack
 from chankit.gpu import DeviceArray, Ragged, get_device, kernel
 from chankit.testing import checked_device
 from tests.pipeline.helpers import Counted, drain, fails_at, totals
@@ -43,6 +44,36 @@ def test_what_cannot_be_stacked_names_the_stage_and_the_cause(items, kind, messa
     with pytest.raises(kind, match=message) as caught:
         list(Pipeline(items).batch(2, collate=stack, name="gather"))
     assert "'gather'" in caught.value.__notes__[0]
+
+
+def test_stack_keeps_masks_which_a_device_refuses():
+    items = [np.ma.array([1, 99], mask=[0, 1], fill_value=-1), np.array([2, 3])]
+    batch = stack([{"x": x} for x in items])["x"]
+    assert (batch.mean(), batch.filled().tolist()) == (2, [[1, -1], [2, 3]])
+    numbers = stack(items[0])
+    assert (numbers.tolist(), numbers.dtype) == ([1, None], items[0].dtype)
+    with pytest.raises(TypeError, match="mask would be lost"):
+        list(Pipeline([batch]).to("cpu"))
+    with pytest.raises(TypeError, match="mask would be lost"):
+        Ragged.from_sequences(items)
+
+
+@pytest.mark.parametrize("length", [3, 100_000])
+def test_bfloat16_is_kept_by_stack_devices_and_process_channels(length):
+    row, channel = np.arange(length).astype(bfloat16), ProcessChannel(1)
+    (batch,) = Pipeline([(row, row[1])] * 2).batch(2, collate=stack).to("cpu").to_host()
+    for sent, expected in zip(batch, [np.stack([row, row]), row[[1, 1]]], strict=True):
+        channel.send(sent)
+        np.testing.assert_array_equal(channel.recv(), expected, strict=True)
+
+
+def test_to_takes_a_devices_name():
+    (array,) = Pipeline([np.ones(1)]).to("cpu:2")
+    assert array.device is get_device("cpu:2")
+    with pytest.raises(ValueError, match="'to gpu': the device's name must be 'cpu'"):
+        Pipeline([]).to("gpu")
+    with pytest.raises(TypeError, match="'to None': give a device"):
+        Pipeline([]).to(None)
 
 
 def test_numbered_batches_at_depth_one_never_race_or_reuse_a_buffer_early():

@@ -1,20 +1,24 @@
 """Joining a list of nested items into one batch."""
 
 import numbers
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from chankit._core.nested import is_leaf, map_leaves
+from chankit._core.arrays import as_numpy
+from chankit._core.nested import NestedDifferently, is_container, map_batch
 
 
 def is_on_device(leaf: object) -> bool:
-    return hasattr(leaf, "start_download") and getattr(leaf, "device", None) is not None
+    return hasattr(type(leaf), "start_download") and getattr(leaf, "device", None) is not None
 
 
 def stack(items: Iterable[Any]) -> Any:
     """Turn a list of items into one batch, nested as each item is.
 
-    Arrays and numbers are stacked along a new first axis. Other leaves are gathered in lists.
+    It walks tuples, lists, dicts, subclasses of `dict` and the types given to `nested`. Arrays,
+    tensors and numbers become NumPy arrays with a new first axis, which keep any masks. Other
+    leaves are gathered in lists.
 
     Raises:
         ValueError: there are no items, or they differ in nesting or in an array's shape.
@@ -23,46 +27,64 @@ def stack(items: Iterable[Any]) -> Any:
     items = list(items)
     if not items:
         raise ValueError("cannot stack no items")
-    if is_leaf(items[0]):
-        return _stack_leaves(*items)
     try:
-        columns = map_leaves(_Column, *items)
-    except ValueError as error:
+        return map_batch(_stack_leaves, *items)
+    except NestedDifferently as error:
         raise ValueError(f"cannot stack items that are nested differently: {error}") from None
-    return map_leaves(lambda column: _stack_leaves(*column.leaves), columns)
-
-
-class _Column:
-    """What the items have at one place, as a single leaf."""
-
-    def __init__(self, *leaves: Any) -> None:
-        self.leaves = leaves
 
 
 def _stack_leaves(*leaves: Any) -> Any:
     import numpy as np
 
+    kinds = set(map(type, leaves))
+    if kinds == {np.ndarray}:
+        return np.stack(_of_one_shape(leaves))
+    if kinds in ({int}, {float}, {bool}):
+        return np.array(leaves)
     if any(map(is_on_device, leaves)):
         raise TypeError("cannot stack arrays that are on a device: batch before to(device)")
-    numeric = [
-        isinstance(leaf, numbers.Number | np.bool_)
-        or (hasattr(leaf, "__array__") and not isinstance(leaf, str | bytes))
-        for leaf in leaves
-    ]
-    if not any(numeric) and all(map(is_leaf, leaves)):
+    roles = [_role(leaf, np) for leaf in leaves]
+    for index, role in enumerate(roles):
+        if role != roles[0]:
+            raise TypeError(
+                f"cannot stack a {type(leaves[index]).__name__}, in item {index} of the batch, "
+                f"with the {type(leaves[0]).__name__} in item 0"
+            )
+    if roles[0] != "array":
         return list(leaves)
-    if not all(numeric):
-        kinds = list(zip(numeric, map(is_leaf, leaves), strict=True))
-        odd = next(index for index, kind in enumerate(kinds) if kind != kinds[0])
-        raise TypeError(
-            f"cannot stack a {type(leaves[odd]).__name__}, in item {odd} of the batch, "
-            f"with the {type(leaves[0]).__name__} in item 0"
-        )
-    arrays = [np.asarray(leaf) for leaf in leaves]
+    masked: Any = getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())
+    arrays = [leaf if isinstance(leaf, masked) else as_numpy(leaf) for leaf in leaves]
+    join = _stack_masked if any(issubclass(kind, masked) for kind in kinds) else np.stack
+    return join(_of_one_shape(arrays))
+
+
+def _role(leaf: object, np: Any) -> str:
+    if is_container(leaf):
+        return "container"
+    if isinstance(leaf, numbers.Number | np.bool_):
+        return "array"
+    return "array" if hasattr(leaf, "__array__") and not isinstance(leaf, str | bytes) else "other"
+
+
+def _of_one_shape(arrays: Sequence[Any]) -> Sequence[Any]:
+    shape = arrays[0].shape
     for index, array in enumerate(arrays):
-        if array.shape != arrays[0].shape:
+        if array.shape != shape:
             raise ValueError(
                 f"cannot stack shape {array.shape}, in item {index} of the batch, "
-                f"with shape {arrays[0].shape} in item 0"
+                f"with shape {shape} in item 0"
             )
-    return np.stack(arrays)
+    return arrays
+
+
+def _stack_masked(arrays: Sequence[Any]) -> Any:
+    import numpy as np
+
+    # `np.ma.masked` is a float64, but stands for a missing number of any type.
+    present = [array for array in arrays if array is not np.ma.masked]
+    missing = np.ma.array(np.zeros((), present[0].dtype if present else float), mask=True)
+    batch = np.ma.stack([missing if array is np.ma.masked else array for array in arrays])
+    first = next(filter(np.ma.isMaskedArray, present), batch)
+    if first.dtype == batch.dtype and first.fill_value != batch.fill_value:
+        batch.fill_value = first.fill_value
+    return batch

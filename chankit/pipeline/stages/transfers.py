@@ -44,7 +44,8 @@ class ToTorch(Map):
 
 
 def _find_device(device: Any, stage: str) -> Any:
-    if not isinstance(device, (str, getattr(sys.modules.get("torch"), "device", str))):
+    torch_device: Any = getattr(sys.modules.get("torch"), "device", ())
+    if not isinstance(device, (str, torch_device)):
         raise TypeError(
             f"stage {stage!r}: give a device from get_device(), its name or a torch.device, "
             f"not {device!r}"
