@@ -69,7 +69,8 @@ def main() -> int:
                 case Received("label", Label(path, name, probability)):
                     print(f"{probability:4.0%}  {name.split(',')[0]:24}  {str(path)!r}")
                 case Received("failed", Failure("load", path, error)):
-                    print(f"Cannot read {str(path)!r}: {error}", file=sys.stderr)
+                    reason = photo_files.reason(error)
+                    print(f"Cannot read {str(path)!r}: {reason}", file=sys.stderr)
                 case Received("failed", Failure(error=error)) | Closed(_, BaseException() as error):
                     raise error  # No photo is to blame.
                 case Closed():

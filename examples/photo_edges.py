@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 import photo_files
-from photo_files import Photo
+from photo_files import Photo, reason
 from tqdm import tqdm
 
 from chankit import (
@@ -112,9 +112,9 @@ def find_edges(
                 case Received("saved", photo):
                     saved.append(photo)
                 case Received("failed", Failure("load", photo, error)):
-                    bar.write(f"Cannot read {str(photo.source)!r}: {error}", sys.stderr)
+                    bar.write(f"Cannot read {str(photo.source)!r}: {reason(error)}", sys.stderr)
                 case Received("failed", Failure("save", (photo, _), error)):
-                    bar.write(f"Cannot write {str(photo.target)!r}: {error}", sys.stderr)
+                    bar.write(f"Cannot write {str(photo.target)!r}: {reason(error)}", sys.stderr)
                 case Received("failed", Failure(error=error)) | Closed(_, BaseException() as error):
                     raise error  # No photo is to blame.
                 case Closed():

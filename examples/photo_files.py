@@ -1,5 +1,6 @@
 """Finding, reading and writing photos, for the examples. Nothing here is about chankit."""
 
+import errno
 import math
 import os
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.resources import files
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import NoReturn
 
@@ -67,7 +69,7 @@ def find(folder: Path | None) -> dict[Path, Path]:
         raise FileNotFoundError(f"there are no photos in {str(folder)!r}{only}")
     if others:
         print(f"Files of other kinds, left out: {others.total()} ({left_out}).", file=sys.stderr)
-    # A folder that cannot be read fails as a photo would, so that it is named.
+    # An entry that cannot be read fails as a photo would, so that it is named.
     return {path.relative_to(folder): path for path in sorted(photos + unreadable)}
 
 
@@ -109,7 +111,7 @@ def read_grey(path: Path, size: int) -> np.ndarray:
 
 def write_png(pixels: np.ndarray, path: Path) -> None:
     """Whatever stops it, `path` is whole or as it was."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    _make_folder(path.parent)
     draft = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
         Image.fromarray(pixels).save(draft, "PNG", compress_level=1)
@@ -136,6 +138,13 @@ def write_contact_sheet(photos: list[Photo], results: Path) -> None:
     write_png(np.asarray(sheet), results / SHEET_NAME)
 
 
+def reason(error: BaseException) -> str:
+    """Why a photo failed. Some errors have no message: Pillow's `MemoryError`, for one."""
+    if isinstance(error, MemoryError):
+        return "there is not enough memory for it"
+    return str(error) or type(error).__name__
+
+
 def exit_with(main: Callable[[], int]) -> NoReturn:
     """Run an example. A bad folder or Ctrl-C ends it without a traceback."""
     try:
@@ -146,23 +155,54 @@ def exit_with(main: Callable[[], int]) -> NoReturn:
         sys.exit(f"error: {error}")
 
 
-def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The files below `folder`, less hidden ones and our results, and the unreadable folders."""
+def _make_folder(folder: Path) -> None:
+    """`mkdir(parents=True)` recurses, and so fails for a very deep folder."""
+    missing = takewhile(lambda each: not each.is_dir(), chain([folder], folder.parents))
+    for each in reversed(list(missing)):
+        each.mkdir(exist_ok=True)
+
+
+def _walk(top: Path) -> tuple[list[Path], list[Path]]:
+    """The files below `top`, less hidden ones and our results, and the unreadable entries.
+
+    Before Python 3.12 `os.walk` recurses, and so fails for a very deep folder.
+    """
     paths: list[Path] = []
-    errors: list[OSError] = []
-    seen = set(folder.resolve().parents)  # Links are followed, but not upwards or in circles.
-    for parent, folders, names in os.walk(folder, onerror=errors.append, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:
-            folders.clear()
+    unreadable: list[Path] = []
+    # Links are followed, but not upwards or in circles.
+    seen = set(map(str, top.resolve().parents))
+    waiting = [(str(top), str(top.resolve()))]
+    while waiting:
+        folder, real = waiting.pop()
+        if real in seen:
             continue
         seen.add(real)
-        folders[:] = sorted(name for name in folders if not _is_hidden(name))
-        paths += [
-            Path(parent, name)
-            for name in names
-            if not (_is_hidden(name) or name.endswith(RESULT_SUFFIX) or name == SHEET_NAME)
-        ]
-    return paths, [Path(error.filename) for error in errors]
+        try:
+            with os.scandir(folder) as listing:
+                entries = [entry for entry in listing if not _is_hidden(entry.name)]
+        except OSError:
+            unreadable.append(Path(folder))
+            continue
+        for entry in sorted(entries, key=lambda entry: entry.name, reverse=True):
+            try:
+                if _is_folder(entry):
+                    place = os.path.join(real, entry.name)
+                    place = os.path.realpath(place) if entry.is_symlink() else place
+                    waiting.append((entry.path, place))
+                elif not (entry.name.endswith(RESULT_SUFFIX) or entry.name == SHEET_NAME):
+                    paths.append(Path(entry))
+            except OSError:
+                unreadable.append(Path(entry))
+    return paths, unreadable
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.ENOTDIR):  # A link that leads nowhere.
+            return False
+        raise
 
 
 def _is_hidden(name: str) -> bool:
@@ -171,4 +211,4 @@ def _is_hidden(name: str) -> bool:
 
 def _is_photo(path: Path) -> bool:
     # A dangling link counts, so that it is named. A pipe does not, since reading it could hang.
-    return path.suffix.lower() in SUFFIXES and (path.is_file() or not path.exists())
+    return path.suffix.lower() in SUFFIXES and (os.path.isfile(path) or not os.path.exists(path))

@@ -191,6 +191,44 @@ def test_a_folder_that_cannot_be_read_is_named(photos, results, demo, monkeypatc
     assert f"Cannot read {str(photos / 'private')!r}" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("name", ["long.jpg", "album"])
+def test_a_link_with_an_overlong_target_is_named(photos, results, demo, capsys, name):
+    scene(photos / "a.png")
+    (photos / name).symlink_to("x" * 300)
+    assert demo() == 1
+    assert names(results) == {"a.png.edges.png", "contact-sheet.png"}
+    (line,) = capsys.readouterr().err.splitlines()
+    assert name in line and os.strerror(errno.ENAMETOOLONG) in line
+
+
+@pytest.mark.heavy
+def test_a_very_deep_photo_is_done_and_a_folder_too_deep_is_named(photos, results, demo, capsys):
+    deep = "/".join("d" * 1100)
+    try:
+        subprocess.run(["mkdir", "-p", deep, "/".join(["e" * 200] * 25)], cwd=photos, check=True)
+        scene(photos / deep / "a.png")
+        assert demo() == 1
+        assert (results / deep / "a.png.edges.png").is_file()
+        (line,) = capsys.readouterr().err.splitlines()
+        assert "e" * 200 in line and os.strerror(errno.ENAMETOOLONG) in line
+    finally:
+        subprocess.run(["rm", "-rf", photos, results], check=True)  # `shutil.rmtree` recurses.
+
+
+def test_a_photo_that_exhausts_memory_is_named(photos, results, demo, monkeypatch, capsys):
+    def read(path, *args, allowed=photo_files.read):
+        if path.name == "huge.png":
+            raise MemoryError
+        return allowed(path, *args)
+
+    scene(photos / "a.png")
+    scene(photos / "huge.png")
+    monkeypatch.setattr(photo_files, "read", read)
+    assert demo() == 1
+    assert names(results) == {"a.png.edges.png", "contact-sheet.png"}
+    assert "huge.png': there is not enough memory" in capsys.readouterr().err
+
+
 def test_broken_photos_are_named_and_the_rest_are_finished(photos, results, demo, capsys):
     for name in ("a.png", "cut.jpg", "unwritable.png", "z.png"):
         scene(photos / name)
