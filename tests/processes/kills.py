@@ -123,6 +123,8 @@ def receive_amid_cancellations(channel, note):
 
     async def main():
         for patience in itertools.cycle([0, 0, None]):
+            if patience == 0:  # holds up the cancellation, so that an item may come first
+                asyncio.get_running_loop().call_soon(time.sleep, random.uniform(0, 0.0005))
             with suppress(TimeoutError):
                 async with asyncio.timeout(patience):
                     note(await channel.arecv())
