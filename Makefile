@@ -87,5 +87,5 @@ $(VENV)/.bench: setup.cfg | $(BIN)/python
 $(FULL)/.full: setup.cfg
 	$(PYTHON) -m venv $(FULL)
 	@$(FULL)/bin/python .ci/find_compiler.py
-	$(FULL)/bin/python -m pip install -q torch==2.14.1 torchvision==0.29.1 timm -e ".[dev]"
+	$(FULL)/bin/python -m pip install -q torch==2.14.1 torchvision==0.29.1 timm sentence-transformers -e ".[dev]"
 	@touch $@
