@@ -382,7 +382,7 @@ def test_through_checks_its_items():
         (lambda p: p.batch(2, collate=1), TypeError, "'batch': collate must be callable"),
         (lambda p: p.buffer(math.inf), TypeError, "'buffer': capacity must be a whole"),
         (lambda p: p.buffer(0, "drop_oldest"), ValueError, "'buffer': overflow"),
-        (lambda p: p.to("cuda"), TypeError, "'to cuda': give a device"),
+        (lambda p: p.to(3), TypeError, "'to 3': give a device"),
         (lambda p: p.merge([1]), TypeError, "'merge': each argument must be a Pipeline"),
         (lambda p: p.broadcast(), ValueError, "'broadcast': it needs at least one"),
         (lambda p: p.broadcast(p), TypeError, "'broadcast': a branch must be callable"),
