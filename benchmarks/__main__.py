@@ -18,6 +18,7 @@ ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "performance.md"
 # Each module, and its benchmarks if not all. The gallery's table is in docs/testing.md.
 MODULES = {name: [] for name in ["channels", "native", "pipeline", "demo", "gpu", "graph"]}
+MODULES["batcher"] = []
 MODULES["testing"] = ["speed", "seam"]
 
 
