@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import threading
 import tracemalloc
 from contextlib import suppress
@@ -56,11 +57,12 @@ def test_memory_and_descriptors_are_flat_at_ten_times_the_items():
         tracemalloc.start()
         try:
             later_descriptors, later_shared = trade(1000)
-            gc.collect()  # which empties the interpreter's free lists
+            # The interpreter's cache of attributes keeps some hundreds of their names.
+            (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
             grown, _ = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()
-    assert later_descriptors == descriptors and grown < 20_000
+    assert later_descriptors == descriptors and grown < 10_000
     assert later_shared < shared + 4 * ARRAY.nbytes  # a race may have a few more in use at once
 
 
