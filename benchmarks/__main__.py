@@ -17,7 +17,9 @@ from benchmarks.harness import Row, table
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "performance.md"
 # Each module, and its benchmarks if not all. The gallery's table is in docs/testing.md.
-MODULES = {name: [] for name in ["channels", "native", "pipeline", "demo", "gpu", "graph"]}
+MODULES = {
+    name: [] for name in ["channels", "native", "processes", "pipeline", "demo", "gpu", "graph"]
+}
 MODULES["testing"] = ["speed", "seam"]
 
 
