@@ -76,6 +76,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             buffer = pickle.PickleBuffer(cast("Any", block))  # no `__buffer__` before Python 3.12
             self._offered[id(buffer)] = block
             return arrays.over(buffer, array.shape, array.dtype, order)
+        if array.flags.carray and array.dtype.kind in "biufc":  # NumPy's own way is twice as slow
+            return arrays.over(pickle.PickleBuffer(array), array.shape, array.dtype, "C")
         return NotImplemented if array.flags.writeable else array.copy("A").__reduce_ex__(5)
 
     def reduce_other(self, obj: Any) -> Any:

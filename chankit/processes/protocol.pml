@@ -20,7 +20,7 @@
  * Memory is sequentially consistent here. A step has one access that others can race with, and a
  * lock is taken or released in the step next to it. A process has one call at a time, which its
  * watcher carries on while it is parked. Left out are the heap, the booking of seats, the ends of
- * `senders(n)`, and a bell that is full.
+ * `senders(n)`, a bell that is full, and the count that each end remembers of the other.
  *
  * Defining one of these breaks the protocol, and must make the check fail:
  *

@@ -6,6 +6,8 @@
 - An item that was put back is in the `returned` list, in order of ticket, and comes first.
 - For a call that is parked, a transition claims its waiter under the lock, before the store. So
   an item never leaves the ring for a receiver that has just timed out.
+- Each end remembers the other's count, and reads it again only when that leaves no room or no
+  item. Counts only rise, so an old one is safe, and the other end keeps its cache line.
 - No lock is taken under another.
 """
 
@@ -31,8 +33,10 @@ cdef enum:
 
 cdef struct End:
     Mutex mutex
+    int64_t seen  # the other end's count, a while ago
+    int64_t own_padding[10]  # to cache lines that the other end never reads
     int64_t count  # `tail` or `head`
-    int64_t padding[10]  # to cache lines of its own
+    int64_t padding[15]
 
 
 cdef struct Control:
@@ -108,12 +112,20 @@ cdef class Ring(Seating):
         cdef int64_t head = system.load(&self.control.receiving.count)
         return min(system.load(&self.control.sending.count) - head, self.capacity)
 
+    cdef inline bint saw_room(self) noexcept nogil:
+        cdef int64_t head = system.load(&self.control.sending.seen)
+        return system.load(&self.control.sending.count) - head < self.capacity
+
+    cdef inline bint saw_item(self) noexcept nogil:
+        cdef int64_t tail = system.load(&self.control.receiving.seen)
+        return system.load(&self.control.receiving.count) < tail
+
     cdef inline bint is_ready(self, Side side) noexcept nogil:
         if system.load(&self.control.closed):
             return True
         if side == SENDING:
-            return self.control.when_full != BLOCK or self.used() < self.capacity
-        return self.used() > 0 or system.load(&self.control.returned) != 0
+            return self.saw_room() or self.control.when_full != BLOCK or self.used() < self.capacity
+        return self.saw_item() or self.used() > 0 or system.load(&self.control.returned) != 0
 
     def was_forked(self):
         return self.forks != system.load(&forks)
@@ -149,7 +161,9 @@ cdef class Ring(Seating):
             try:
                 if control.closed:
                     return closed
-                is_full = self.used() == self.capacity
+                if not self.saw_room():
+                    system.store(&control.sending.seen, system.load(&control.receiving.count))
+                is_full = not self.saw_room()
                 if is_full and control.when_full == BLOCK:
                     return blocked
                 if not (is_full and control.when_full == DROP_OLDEST):
@@ -194,12 +208,14 @@ cdef class Ring(Seating):
         lock(&control.receiving.mutex)
         cdef int64_t head = control.receiving.count, returned = control.returned
         cdef bint was_closed = self.is_closed()  # first: if so, `tail` is final
+        if not self.saw_item():
+            system.store(&control.receiving.seen, system.load(&control.sending.count))
         try:
             if returned:
                 note = self.heap.find(returned)
                 if note != NULL:
                     delivery.slot, delivery.ticket = (<Slot *>contents_of(note))[0], note.ticket
-            elif head < system.load(&control.sending.count):
+            elif self.saw_item():
                 delivery.slot, delivery.ticket = self.slots[head % self.capacity], head
             else:
                 return closed if was_closed else blocked
