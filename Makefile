@@ -26,7 +26,9 @@ demo: $(VENV)/.examples $(CORE)
 	@$(BIN)/python examples/photo_edges.py $(if $(PHOTOS),--photos "$$PHOTOS") $(if $(RESULTS),--results "$$RESULTS")
 
 # By file, since the examples of one page of the manual build on each other.
+# Tests start many processes, and each would compile chankit anew where bytecode is not written.
 test: $(VENV)/.dev $(CORE)
+	@$(BIN)/python -m compileall -q chankit
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/.dev
