@@ -47,6 +47,8 @@ main(int(sys.argv[2]))
 """
 
 _living: set[Child] = set()
+# `Popen` waits for a pipe to close. A fork in the meantime would hold that open for all its life.
+_not_forking = threading.RLock()
 
 
 class Surroundings(NamedTuple):
@@ -243,7 +245,8 @@ def _start_process(handle: int, environment: Mapping[str, str]) -> subprocess.Po
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     path = [entry for entry in sys.path if isinstance(entry, str)]
     command = [sys.executable, *flags, "-c", _PROGRAM, str(os.getpid()), str(handle), *path]
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, **options)
+    with _not_forking:
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, **options)
 
 
 def _reap(process: subprocess.Popen[bytes]) -> None:
@@ -266,5 +269,15 @@ def _kill_all() -> None:
             child._process.wait()
 
 
+def _start_afresh() -> None:
+    global _not_forking
+    _not_forking = threading.RLock()
+    _living.clear()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_living.clear)
+    os.register_at_fork(
+        before=lambda: _not_forking.acquire(),
+        after_in_parent=lambda: _not_forking.release(),
+        after_in_child=_start_afresh,
+    )
