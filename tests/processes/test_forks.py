@@ -4,7 +4,7 @@ from tests.support import run_python
 
 
 def test_a_fork_during_a_start_does_not_hold_the_start_up():
-    run_python("""
+    done = run_python("""
         import os, subprocess, sys, threading
         from chankit import ProcessPool
 
@@ -27,8 +27,9 @@ def test_a_fork_during_a_start_does_not_hold_the_start_up():
                 os.read(reader, 1)
                 os._exit(0)
             try:
-                assert answer.result(10) == 7
+                print(answer.result(10))
             finally:
                 os.close(writer)
                 os.waitpid(pid, 0)
     """)
+    assert (done.returncode, done.stdout) == (0, "7\n"), done.stderr
