@@ -17,9 +17,18 @@ from benchmarks.harness import Row, table
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "performance.md"
 # Each module, and its benchmarks if not all. The gallery's table is in docs/testing.md.
-WHOLE = ["channels", "native", "processes", "pipeline", "batcher", "demo", "gpu", "graph"]
-MODULES = {name: [] for name in WHOLE}
-MODULES["testing"] = ["speed", "seam"]
+MODULES = {
+    "channels": [],
+    "native": [],
+    "processes": [],
+    "pipeline": [],
+    "training": [],
+    "batcher": [],
+    "demo": [],
+    "gpu": [],
+    "graph": [],
+    "testing": ["speed", "seam"],
+}
 
 
 def measure(module: str) -> list[Row]:

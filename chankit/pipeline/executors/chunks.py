@@ -5,6 +5,7 @@ The process times them, since the parent's clock would count its own waits for t
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, Final
@@ -22,6 +23,7 @@ Answer = tuple[list[Any], errors.Raised | None, int]
 
 def call_each(routine: Callable[[Request], Any], requests: list[Request]) -> Answer:
     """It stops early if the samples have turned slow."""
+    _keep_freed_memory()
     results, raised, start, seconds = [], None, time.perf_counter(), 0.0
     for request in requests:
         try:
@@ -46,6 +48,13 @@ def call_one(in_chunks: Callable[[list[Request]], Answer], request: Request) -> 
     if raised is not None:
         raise errors.rebuilt(raised)
     return results[0]
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc returns a chunk's memory to the system, and the next chunk faults it in again, unless
+    it has seen a larger block freed. This one is never touched."""
+    bytes(2 * _BYTES)
 
 
 def _bytes_in(sample: Any, depth: int = 5) -> int:
