@@ -112,6 +112,7 @@ def test_bfloat16_tensors_go_through_stack_devices_and_process_channels(torch):
     results = [channel.recv(), torch.from_dlpack(cpu.asarray(rows))]
     results += Pipeline(rows).batch(2, collate=stack).to("cpu").to_torch()
     results += Pipeline([rows]).to("cpu").to_host().to_torch()
-    assert [(each.dtype, each.tolist()) for each in results] == [(rows.dtype, rows.tolist())] * 4
+    results += Pipeline([rows[:1], rows[1:]]).frames(2, 2).to_torch()
+    assert [(each.dtype, each.tolist()) for each in results] == [(rows.dtype, rows.tolist())] * 5
     whole = rows.contiguous()
     assert torch.from_dlpack(cpu.asarray(whole)).data_ptr() == whole.data_ptr()

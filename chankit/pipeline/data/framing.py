@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from chankit._core.arrays import as_numpy
 from chankit.pipeline.data.stacking import is_on_device
 
 
@@ -21,7 +22,7 @@ class Cutter:
 
         if is_on_device(item):
             raise TypeError("cannot cut an array that is on a device: use frames before to(device)")
-        array = np.asanyarray(item)
+        array = item if isinstance(item, np.ndarray) else as_numpy(item)
         if array.ndim == 0:
             raise TypeError(f"frames takes arrays with rows, not a {type(item).__name__}")
         sample = array[:0].copy() if self._sample is None else self._sample
