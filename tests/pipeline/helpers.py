@@ -33,6 +33,18 @@ def fails_at(*bad):
     return check
 
 
+class Numbers:
+    def __init__(self, length, load=same):
+        self.length, self.load, self.loaded = length, load, []
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        self.loaded.append(index)
+        return self.load(index)
+
+
 class Counted:
     """An endless source that knows how far it has been read."""
 

@@ -15,19 +15,7 @@ from scipy.stats import chisquare
 from chankit import Channel, Pipeline, ProcessDied, ProcessPool, select, sleep
 from chankit.pipeline.data import order
 from chankit.testing import schedules
-from tests.pipeline.helpers import drain, fails_at, in_virtual_time, same, totals
-
-
-class Numbers:
-    def __init__(self, length, load=same):
-        self.length, self.load, self.loaded = length, load, []
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, index):
-        self.loaded.append(index)
-        return self.load(index)
+from tests.pipeline.helpers import Numbers, drain, fails_at, in_virtual_time, same, totals
 
 
 def epoch_of(pipeline, **options):

@@ -7,6 +7,7 @@ numbers that it stands for, so the totals can be checked from outside.
 import itertools
 import math
 from collections import Counter
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import pytest
@@ -15,11 +16,19 @@ from hypothesis import strategies as st
 
 from chankit import Channel, Pipeline, asleep, sleep
 from chankit.testing import explore, schedules
-from tests.pipeline.helpers import drain, fails_at, same
+from tests.pipeline.helpers import Numbers, drain, fails_at, same
 
 
 class Bad(Exception):
     pass
+
+
+OPTIONS = {
+    "retried map": {"retries": 1, "rate": 9},
+    "equipped map": {"resource": nullcontext, "rng": True},
+    "timed map": {"timeout": 0.5},
+    "timed batch": {"timeout": 0.5},
+}
 
 
 class Step(NamedTuple):
@@ -38,17 +47,24 @@ class Step(NamedTuple):
     def function(self):
         return {
             "map": self.check,
-            "retried map": self.check,
             "filter": lambda item: self.check(item)[0] % 3 != self.number,
             "flat_map": lambda item: [(each,) for each in self.check(item)],
-        }[self.kind]
+        }[self.kind.split()[-1]]
 
     def add_to(self, pipeline, ordered):
-        if self.kind == "batch":
+        if self.kind in ("batch", "timed batch"):
             collate = lambda items: self.check(sum(items, ()))  # noqa: E731
-            return pipeline.batch(self.number + 1, collate=collate, capacity=self.capacity)
+            options = {"capacity": self.capacity, **OPTIONS.get(self.kind, {})}
+            return pipeline.batch(self.number + 1, collate=collate, **options)
+        if self.kind == "timed list":
+            lists = pipeline.batch(self.number + 2, timeout=0.5, capacity=self.capacity)
+            return lists.map(lambda items: sleep(1) or sum(items, ()), capacity=0)
         if self.kind == "buffer":
             return pipeline.buffer(self.capacity)
+        if self.kind == "lossy buffer":
+            return pipeline.buffer(self.workers, "drop_oldest" if self.awaits else "drop_newest")
+        if self.kind == "to_host":
+            return pipeline.to_host(capacity=self.capacity)
         if self.kind in ("take", "skip"):
             return getattr(pipeline, self.kind)(2 * self.number, capacity=self.capacity)
         if self.kind == "shuffle":
@@ -67,26 +83,25 @@ class Step(NamedTuple):
             return pipeline.broadcast(same, lambda branch: branch.through(lambda *_: None))
         fn = self.function()
 
-        def plain(item):
+        def plain(item, *extras):
             sleep(item[0] % 2)
             return fn(item)
 
-        async def awaiting(item):
+        async def awaiting(item, *extras):
             await asleep(item[0] % 2)
             return fn(item)
 
-        tried = {"retries": 1, "rate": 9} if self.kind == "retried map" else {}
         return getattr(pipeline, self.kind.split()[-1])(
             awaiting if self.awaits else plain,
             workers=self.workers,
             ordered=ordered,
             capacity=self.capacity,
-            **tried,
+            **OPTIONS.get(self.kind, {}),
         )
 
     def model(self, items, failures):
         """`failures` is a list if the run goes on after one, else `None`."""
-        if self.kind not in ("batch", "map", "retried map", "filter", "flat_map"):
+        if self.kind.split()[-1] not in ("batch", "map", "filter", "flat_map"):
             yield from self.rearranged(items)
             return
         for item in batches(items, self.number + 1) if self.kind == "batch" else items:
@@ -146,7 +161,10 @@ async def arelay(inbox, outbox):
 
 
 KINDS = "map", "filter", "flat_map", "batch", "buffer", "through", "merge", "broadcast"
-KINDS += "retried map", "take", "skip", "shuffle", "window", "frames"
+KINDS += "retried map", "equipped map", "take", "skip", "shuffle", "window", "frames", "to_host"
+UNPREDICTABLE = "timed map", "timed batch", "timed list", "lossy buffer"
+NOT_ONE_FOR_ONE = "through", "broadcast", "window", "frames"
+SOURCES = "list", "iterator", "async", "channel", "indexed"
 
 
 def steps(*kinds):
@@ -165,6 +183,9 @@ def steps(*kinds):
 def source_of(kind, items):
     if kind == "indexed":
         return Pipeline.indexed(items, workers=2, capacity=1)
+    if kind == "replacing":
+        data = Numbers(len(items), lambda index: fails_at((1,), (4,))(items[index]))
+        return Pipeline.indexed(data, shuffle=True, on_error="replace", workers=2, capacity=1)
 
     async def awaiting():
         for item in items:
@@ -191,7 +212,7 @@ def consume(pipeline, limit, survives):
 @given(
     schedule=schedules(),
     chain=steps(*KINDS),
-    kind=st.sampled_from(["list", "iterator", "async", "channel", "indexed"]),
+    kind=st.sampled_from(SOURCES),
     length=st.integers(0, 9),
     limit=st.none() | st.integers(0, 6),
     survives=st.booleans(),
@@ -214,7 +235,7 @@ def test_ordered_pipelines_equal_the_model(schedule, chain, kind, length, limit,
     assert stats.abandoned >= 0
     if runs_through and error is None and "broadcast" not in kinds:
         assert stats.abandoned == 0
-    if not kinds & {"through", "broadcast", "window", "frames"}:
+    if not kinds.intersection(NOT_ONE_FOR_ONE):
         assert stats.added == 0
         assert stats.delivered == sum(map(len, items))
         assert stats.failed == sum(map(len, reported)) + (len(error.args[0]) if error else 0)
@@ -250,20 +271,22 @@ def test_unordered_pipelines_lose_and_repeat_nothing(schedule, chain, survives):
 @settings(max_examples=max(100, settings().max_examples))
 @given(
     schedule=schedules(),
-    chain=steps("map", "retried map", "batch", "buffer", "merge", "take", "shuffle"),
-    kind=st.sampled_from(["list", "iterator", "async", "channel", "indexed"]),
+    chain=steps(*[kind for kind in KINDS if kind not in NOT_ONE_FOR_ONE], *UNPREDICTABLE),
+    kind=st.sampled_from([*SOURCES, "replacing"]),
     ordered=st.booleans(),
     limit=st.integers(0, 6),
-    survives=st.booleans(),
+    max_failures=st.sampled_from([0, 1, None]),
 )
-def test_each_item_comes_out_one_way(schedule, chain, kind, ordered, limit, survives):
+def test_each_item_comes_out_one_way(schedule, chain, kind, ordered, limit, max_failures):
     pipeline, failures, left = source_of(kind, [(number,) for number in range(9)]), [], []
     for step in chain:
         pipeline = step.add_to(pipeline, ordered)
 
     def consume():
-        errors = failures.append if survives else None
-        with pipeline.run(errors=errors, on_abandon=left.append) as run:
+        reports = {"errors": failures.append, "max_failures": max_failures}
+        if max_failures == 0 and kind != "replacing":
+            reports = {}  # so that links are bare
+        with pipeline.run(on_abandon=left.append, **reports) as run:
             return *drain(itertools.islice(run, limit)), run
 
     def numbers(nested):
@@ -271,9 +294,14 @@ def test_each_item_comes_out_one_way(schedule, chain, kind, ordered, limit, surv
 
     items, error, run = schedule.run(consume)
 
-    failed = [[each.item for each in failures], error.args if error else ()]
-    assert Counter(numbers([items, failed, left])) == Counter(range(run.stats().taken))
-    assert len(numbers(left)) == run.stats().abandoned
+    stats, failed = run.stats(), [each.item for each in failures]
+    assert (len(numbers(items)), len(numbers(left))) == (stats.delivered, stats.abandoned)
+    if not isinstance(error, TimeoutError):  # which does not say its item
+        failed += error.args if error else ()
+        assert len(numbers(failed)) == stats.failed
+    if kind != "replacing":
+        assert Counter(numbers([items, failed, left])) <= Counter(range(stats.taken))
+        assert stats.added == 0
 
 
 @pytest.mark.parametrize("ordered", [True, False])

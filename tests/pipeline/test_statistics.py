@@ -112,3 +112,8 @@ def test_a_bad_trace_path_fails_before_any_work(tmp_path):
     ):
         pass
     assert not called
+
+
+def test_what_a_last_transfer_gives_is_delivered():
+    stats = Pipeline("abc").to_host().drain()
+    assert (stats.delivered, stats.abandoned) == (3, 0)

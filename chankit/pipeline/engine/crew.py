@@ -108,15 +108,13 @@ class Crew:
 
 
 async def _act(worker: Worker, news: _News, details: Any) -> None:
-    if news is _News.DROPPED:
-        await worker.drop(*details)
-    elif news is _News.FAILED:
+    if news is _News.FAILED:
         await worker.fail(*details)
     elif news is _News.VERDICTS:
         await worker.conclude(details)
     elif news is _News.ENDED:
         raise details
-    else:
+    elif news is not _News.DROPPED:
         await worker.give(*details)
 
 
@@ -149,7 +147,8 @@ class _Member(Worker):
         await self._post(_News.RESULT if last else _News.PIECE, (item, origin))
 
     async def drop(self, weight: int, items: int = 1) -> None:
-        await self._post(_News.DROPPED, (weight, items))
+        await super().drop(weight, items)  # here, since a lane that is left could not give it back
+        await self._post(_News.DROPPED, None)
 
     async def conclude(self, verdicts: deque[Verdict]) -> None:
         await self._post(_News.VERDICTS, verdicts)

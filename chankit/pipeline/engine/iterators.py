@@ -1,26 +1,28 @@
 """Giving the items of a user's iterator, for a source or a `flat_map`. A `yield` is a send."""
 
 import inspect
-from typing import Any
+from typing import Any, Final
 
 from chankit.pipeline.engine.origin import ONE, Origin
 from chankit.pipeline.engine.worker import Worker
 from chankit.tasks.cancellation import is_cancellation, shielded
 
+_OVER_WHAT_EXISTS: Final = type(iter([])), type(iter(()))
+
 
 async def give_each(
-    iterator: Any, awaits: bool, worker: Worker, whole: Origin | None = None
+    iterator: Any, awaits: bool, worker: Worker, made_of: Any = None, whole: Origin | None = None
 ) -> tuple[int, BaseException | None]:
     """Give items until `iterator` ends. Return how many it had, and its exception if it failed.
 
-    The items are pieces of `whole`, or else a source's. Each takes over one of its weight, or is
-    new to the run once that is used up.
+    The items are a source's, or else pieces `made_of` an item whose origin is `whole`. Each takes
+    over one of its weight, or is new to the run once that is used up.
     """
     end = StopAsyncIteration if awaits else StopIteration
     count, thrown, weight = 0, None, 0 if whole is None else whole.weight
     # Where `give` would be a plain send, skip it: it costs more than a cheap item does.
     outbox, gauge = worker.outbox, worker.outbox.gauge
-    room = outbox.capacity if worker.hurries and outbox.bare and not outbox.recorded else 0
+    room = outbox.capacity if worker.sends_plainly() else 0
     try:
         while True:
             worker.in_iterator = not awaits
@@ -46,12 +48,26 @@ async def give_each(
                     )
             except BaseException as error:
                 if not _is_for_the_generator(error, iterator, worker):
+                    if whole is not None:
+                        _abandon_rest(iterator, made_of, max(0, weight - count), worker)
                     raise
                 thrown = error
             del item
     finally:
         worker.in_iterator = False
         await _close(iterator)
+
+
+def _abandon_rest(iterator: Any, made_of: Any, weight: int, worker: Worker) -> None:
+    """Note the pieces that exist. Those yet to be made are still in the input, with its `weight`."""
+    if worker.station.wiring.leftovers is None:
+        return
+    if type(iterator) in _OVER_WHAT_EXISTS:
+        worker.station.abandon(*(pieces := list(iterator)))
+        worker.created += max(0, len(pieces) - weight)
+        worker.dropped += max(0, weight - len(pieces))
+    elif weight:
+        worker.station.abandon(made_of)
 
 
 def _origin(whole: Origin | None, number: int) -> Origin:

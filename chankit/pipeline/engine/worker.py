@@ -129,6 +129,10 @@ class Worker(Tally):
         self.at_work = True
         return parcel
 
+    def sends_plainly(self) -> bool:
+        """Whether a `give` that finds room is only a send, and a count of the link's `items`."""
+        return self.hurries and self.outbox.bare and not self.outbox.recorded
+
     async def give(self, item: Any, origin: Origin, last: bool = True) -> None:
         """Pass on a result: the `last` that the current item has, or one of several."""
         outbox = self.outbox

@@ -35,7 +35,7 @@ class Map(_Counted):
 
     async def apply(self, call: Caller, worker: Worker) -> None:
         at, fn, is_plain = self._at, call.fn, call.is_plain
-        if is_plain and worker.hurries and at is WHOLE and worker.outbox.bare and worker.inbox.bare:
+        if is_plain and at is WHOLE and worker.inbox.bare and worker.sends_plainly():
             await _map_in_a_hurry(fn, worker)
         while True:
             item, origin = await worker.take()
@@ -140,7 +140,7 @@ class FlatMap(Call):
         except BaseException as error:
             count, failure = 0, error
         else:
-            count, failure = await give_each(pieces, awaits, worker, origin)
+            count, failure = await give_each(pieces, awaits, worker, item, origin)
         try:
             left = max(0, origin.weight - count)
             if failure is None:
