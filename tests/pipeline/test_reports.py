@@ -2,10 +2,11 @@
 
 import pickle
 import threading
+import warnings
 
 import pytest
 
-from chankit import Channel, Pipeline, sleep
+from chankit import Channel, Group, Pipeline, sleep
 from tests.pipeline.helpers import asame, drain, fails_at, in_virtual_time, same, totals
 from tests.support import until
 
@@ -53,6 +54,10 @@ def test_a_failed_stage_abandons_each_request_in_the_form_that_it_has():
         (lambda p: p.through(lambda inbox, _: (inbox.recv(), sleep(9))), [1, 2]),
         (lambda p: p.window(2, 5).filter(lambda _: False), []),
         (lambda p: p.window(4), [0, 1, 2]),
+        (lambda p: p.batch(3).flat_map(same, capacity=0), [0, 1, 2]),
+        (lambda p: p.batch(3).flat_map(iter, capacity=0, workers=2), [0, 1, 2]),
+        (lambda p: p.flat_map(lambda n: (n, n + 10), capacity=0), [0, 1, 2, 10]),
+        (lambda p: p.filter(lambda n: n == 0 and sleep(9), workers=2), [0]),
         (lambda p: p.broadcast(same, same), [0, 0, 1, 1, 2, 2]),
     ],
 )
@@ -63,6 +68,45 @@ def test_what_a_stage_holds_is_abandoned(add, expected):
     with add(Pipeline(source)).run(on_abandon=left.append):
         sleep(1)
     assert sorted(left) == expected
+
+
+@in_virtual_time
+def test_a_batch_that_a_generator_has_yet_to_take_apart_is_abandoned():
+    left, pieces = [], Pipeline("abc").batch(3).flat_map(lambda b: (x for x in b), capacity=0)
+    with pieces.run(on_abandon=left.append):
+        sleep(1)
+    assert left == ["a", ["a", "b", "c"]]
+
+
+@in_virtual_time
+def test_a_cancelled_consumer_can_requeue_what_it_abandons():
+    again = Channel(9)
+    with (
+        pytest.raises(TimeoutError),
+        Group(timeout=1),
+        Pipeline("abc").run(on_abandon=again.send),
+    ):
+        sleep(9)
+    assert again.recv_many(9, timeout=0) == ["a", "b", "c"]
+
+
+@in_virtual_time
+def test_a_function_that_only_returns_a_coroutine_has_handled_nothing():
+    with pytest.raises(TypeError, match="errors must be a plain function"):
+        Pipeline([0]).map(fails_at(0)).drain(errors=lambda failure: asame(failure))
+    with (
+        pytest.raises(TypeError, match="on_abandon must be a plain function"),
+        Pipeline("a").run(on_abandon=lambda item: asame(item)),
+    ):
+        sleep(1)
+
+
+def test_each_runs_failure_is_a_warning_though_its_text_is_the_same():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")  # which keeps every text that it is to leave out later
+        for _ in range(2):
+            Pipeline([0]).map(fails_at(0)).drain(max_failures=1)
+    assert len(caught) == 2
 
 
 def test_an_item_from_a_source_that_outlasts_the_run_is_abandoned():

@@ -4,6 +4,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from chankit._core.caller import shielded
+from chankit.pipeline.engine.options import call_plain
+
 
 class Leftovers:
     """Stopping tasks add what they hold, and leaving the run hands it all over.
@@ -44,7 +47,8 @@ class Leftovers:
             except IndexError:
                 break
             try:
-                self._on_abandon(item)
+                with shielded():  # a cancellation may be why the run was left
+                    call_plain(self._on_abandon, item, "on_abandon")
             except Exception as error:
                 failures = failures or [error]
         if failures:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import CoroutineType
 from typing import Any, NamedTuple
 
 from chankit._core.errors import checked_count
@@ -32,3 +33,10 @@ def _check_function(fn: object, rule: str) -> None:
         raise TypeError(f"{rule}, not a {type(fn).__name__}")
     if is_async(fn):
         raise TypeError(f"{rule}, not an async one")
+
+
+def call_plain(fn: Callable[[Any], object], argument: object, option: str) -> None:
+    """A lambda passes for a plain function until it returns a coroutine, which nobody would run."""
+    if type(result := fn(argument)) is CoroutineType:
+        result.close()
+        raise TypeError(f"{option} must be a plain function, but it returned a coroutine")

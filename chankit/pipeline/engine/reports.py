@@ -6,6 +6,7 @@ from typing import Any
 
 from chankit._core.errors import ChannelClosed, annotate
 from chankit.pipeline.engine.failures import Failure
+from chankit.pipeline.engine.options import call_plain
 
 
 async def report(
@@ -15,9 +16,10 @@ async def report(
     if errors is None:
         where = "" if failure.position is None else f" at position {failure.position}"
         text = f"pipeline stage {failure.stage!r} failed{where}, and went on: {failure.error!r}"
-        warnings.warn(printable(text), RuntimeWarning, stacklevel=1)
+        # `warn` would remember each text for good, and leave out the next epoch's like failure.
+        warnings.warn_explicit(printable(text), RuntimeWarning, __file__, 0, __name__)
     elif not hasattr(errors, "asend"):
-        errors(failure)
+        call_plain(errors, failure, "errors")
     else:
         try:
             await send(errors, failure)
