@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, contextmanager, nullcontext
 import psutil
 import pytest
 
-from chankit import Channel, Pipeline, ProcessPool, now, sleep
+from chankit import Channel, Group, Pipeline, ProcessPool, now, sleep
 from tests.pipeline.helpers import drain, fails_at, in_virtual_time, same, totals
 from tests.support import until
 
@@ -198,6 +198,21 @@ def test_a_resources_error_ends_the_run(where, step, pool):
     with pipeline.run(errors=id) as run:
         items, error = drain(run)
     assert (items, error.args) == ([] if step == "enter" else list(range(9)), (step,))
+
+
+@any_crew
+@in_virtual_time
+def test_a_task_that_fails_in_a_resource_ends_the_run_with_its_error(workers):
+    @contextmanager
+    def kept_alive():
+        with Group() as group:
+            group.go(lambda: sleep(1) or 1 / 0)
+            yield
+
+    pipeline = Pipeline("abc").map(lambda *_: sleep(9), resource=kept_alive, workers=workers)
+    with pytest.raises(ExceptionGroup) as caught:
+        pipeline.drain(errors=id)
+    assert caught.group_contains(ZeroDivisionError)
 
 
 @pytest.mark.parametrize("stops_early", [False, True])

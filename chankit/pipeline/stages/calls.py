@@ -21,6 +21,7 @@ from chankit.pipeline.executors.routine import Routine, checked_manager
 from chankit.pipeline.executors.work import Work
 from chankit.pipeline.stages.calling import Caller, CallOptions, Pace
 from chankit.pipeline.stages.stage import Stage, check_callable
+from chankit.tasks.cancellation import is_cancellation
 from chankit.tasks.task import is_async
 
 
@@ -118,11 +119,14 @@ class Call(Stage):
             return
         # A resource is left as if nothing had happened: a stopped run must not roll back the work
         # for items that were delivered.
-        held, is_whole = AsyncExitStack(), False
+        held, is_whole, is_cancelled = AsyncExitStack(), False, False
         try:
             await self.apply(caller(await self._equip(held, placed)), worker)
         except ChannelClosed as closed:
             is_whole = closed.error is None
+            raise
+        except BaseException as error:
+            is_cancelled = is_cancellation(error)
             raise
         finally:
             try:
@@ -131,6 +135,8 @@ class Call(Stage):
             except Exception as error:
                 if is_whole:
                     worker.halt_after_items(error)
+                elif is_cancelled:  # by a group in the resource, unless the stage is being stopped
+                    raise Fatal(error) from None
 
     async def _equip(self, held: AsyncExitStack, placed: AbstractContextManager[Any]) -> Any:
         routine, resource = held.enter_context(placed), self._options.resource
