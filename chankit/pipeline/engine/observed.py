@@ -64,7 +64,8 @@ class ObservedPort(ReceivePort):
 
     def attempt(self) -> Any:
         self.monitor.ask()
-        return super().attempt()
+        [result] = map(ReceivePort.attempt, [self])  # after a plain call, Ctrl-C could lose it
+        return result
 
     def unwrap(self, result: Any) -> Any:
         if self.monitor.unpacks:

@@ -26,6 +26,7 @@ class Outlet(Receiver[T_co]):
 
     def __init__(self, why_unreadable: str) -> None:
         self._met: list[BaseException] = []
+        self._channel: Receiver[T_co] = Receiver.__new__(Receiver)
         self._refuse(why_unreadable)
 
     def recv(self, *, timeout: float | None = None) -> T_co:
@@ -49,11 +50,11 @@ class Outlet(Receiver[T_co]):
     def __iter__(self) -> Iterator[T_co]:
         self._check_may_block()
         try:
-            while True:
-                yield self._channel.recv()
+            # Python runs no signal handler on this way from the channel to the loop's variable.
+            return (yield from self._channel)
         except ChannelClosed as closed:
-            if (error := closed.error) is None:
-                return
+            error = closed.error
+        assert error is not None
         self._raise(error)
 
     def _check_may_block(self) -> None:
@@ -63,8 +64,7 @@ class Outlet(Receiver[T_co]):
             )
 
     def _read_from(self, channel: Receiver[Any]) -> None:
-        self._channel: Receiver[T_co] = channel
-        self._state = channel._state
+        self._state = self._channel._state = channel._state  # for iterators under way too
 
     def _refuse(self, why: str) -> None:
         self._stages_loop = None
