@@ -193,6 +193,13 @@ def test_a_function_that_cannot_be_pickled_is_an_error(client):
     assert (items, type(error)) == ([], TypeError)
 
 
+def test_a_function_that_is_too_large_is_refused(client, monkeypatch):
+    monkeypatch.setattr("chankit.pipeline.executors.dask._MOST_BYTES", 10_000)
+    model = bytes(10_000)
+    items, error = drain(Pipeline([1]).map(lambda x: model[x], executor=client))
+    assert (items, type(error)) == ([], ValueError) and "can send 10,000" in str(error)
+
+
 def test_a_function_that_cannot_be_unpickled_is_an_error(client):
     class Fragile:
         def __reduce__(self):

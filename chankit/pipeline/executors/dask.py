@@ -23,6 +23,7 @@ from distributed.protocol.pickle import dumps, loads
 from chankit._core.futures import latch_of
 
 _RETRIES: Final = 4
+_MOST_BYTES: Final = (1 << 32) - (1 << 20)  # a plugin is one msgpack string, and has our code too
 
 
 @contextmanager
@@ -36,7 +37,7 @@ def submitting(executor: Any, fn: Callable[[Any], Any]) -> Iterator[Callable[[An
         client, options = executor._client, executor._kwargs
     name = f"chankit-{uuid.uuid4()}"
     call = _caller(name, getattr(fn, "__name__", type(fn).__name__))
-    installed = _start(client, _install, name, dumps(fn))
+    installed = _start(client, _install, name, _pickled(fn))
 
     def submit(item: Any) -> Future[Any]:
         latch_of(installed, "a function on its way to Dask's workers").wait()
@@ -52,6 +53,16 @@ def submitting(executor: Any, fn: Callable[[Any], Any]) -> Iterator[Callable[[An
         # Not waited for: a worker cannot answer while an abandoned call holds its GIL.
         with suppress(RuntimeError):  # the client is closed, which has removed it too
             _start(client, _remove, name, installed)
+
+
+def _pickled(fn: object) -> bytes:
+    pickled: bytes = dumps(fn)
+    if len(pickled) > _MOST_BYTES:
+        raise ValueError(
+            f"the function takes {len(pickled):,} bytes when pickled, and Dask can send "
+            f"{_MOST_BYTES:,}: have it load its data on the worker"
+        )
+    return pickled
 
 
 def _start(
