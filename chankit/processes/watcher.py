@@ -7,14 +7,12 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import os
 import socket
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Final, Protocol, TypeVar
 
@@ -91,21 +89,23 @@ def seat(ring: Ring, number: int | None = None) -> None:
 
 def review() -> None:
     """Close the channels of the processes that have died, and free the seats of all that ended."""
-    fate = functools.cache(fate_of)
-    for channel in _all(channels):
-        if channel.ring.is_seated():
-            _review(channel, fate)
+    holders = {abs(holder) for each in _all(channels) for _, holder in each.ring.holders()}
+    # Other threads run while fates are read. A channel that we held then would keep its seat,
+    # although they had dropped it.
+    fates = {holder: fate_of(holder) for holder in holders}
+    exitcodes = {holder: exitcode for holder, (has_ended, exitcode) in fates.items() if has_ended}
+    for reference in channels.valuerefs():
+        if (channel := reference()) is not None and channel.ring.is_seated():
+            _clear_seats(channel, exitcodes)
             channel.attend()
 
 
-def _review(channel: Watched, fate: Callable[[int], tuple[bool, int | None]]) -> None:
-    ring = channel.ring
-    if ended := {abs(holder) for _, holder in ring.holders() if fate(abs(holder))[0]}:
-        for number, holder in ring.holders():  # again: one may have left in order meanwhile
-            if holder in ended:
-                channel.close_for(ProcessDied(pid_of(holder), fate(holder)[1]))
-            if abs(holder) in ended:
-                ring.evict(number, holder)
+def _clear_seats(channel: Watched, exitcodes: dict[int, int | None]) -> None:
+    for number, holder in channel.ring.holders():  # again: one may have left in order meanwhile
+        if holder in exitcodes:
+            channel.close_for(ProcessDied(pid_of(holder), exitcodes[holder]))
+        if abs(holder) in exitcodes:
+            channel.ring.evict(number, holder)
 
 
 def _attend_to(key: int) -> None:

@@ -9,6 +9,8 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
+import weakref
 
 import pytest
 
@@ -88,6 +90,24 @@ def test_a_process_that_has_dropped_it_may_die():
         os.kill(worker, signal.SIGKILL)
         assert death_of(witness).pid == worker
     assert not channel.closed
+
+
+def test_the_search_for_deaths_does_not_keep_a_channel_that_is_dropped(monkeypatch):
+    from chankit.processes import watcher
+
+    channels, fate_of, kept = [ProcessChannel(1)], watcher.fate_of, []
+    ring, us = weakref.ref(channels[0]._state.ring), threading.current_thread()
+
+    def drop_meanwhile(identity):
+        if threading.current_thread() is us:
+            channels.clear()
+            until(lambda: ring() is None)
+            kept.append(ring())
+        return fate_of(identity)
+
+    monkeypatch.setattr(watcher, "fate_of", drop_meanwhile)
+    watcher.review()
+    assert set(kept) == {None}
 
 
 def test_a_death_does_not_replace_an_earlier_close():
