@@ -13,22 +13,25 @@ import itertools
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Final
 
 from chankit._core.caller import shielded
-from chankit._core.errors import ChannelClosed
+from chankit._core.errors import Cancelled, ChannelClosed
 from chankit._core.runtime import REAL
 from chankit.channels.channel import Channel
 from chankit.processes.future import PoolFuture
 
+_CALLBACK: Final = "a callback of a ProcessPool's future"
+
 
 class Call:
-    __slots__ = ("args", "began", "fn", "future", "kwargs", "serial")
+    __slots__ = ("args", "began", "deaths", "fn", "future", "kwargs", "serial")
 
     def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], serial: int) -> None:
         self.fn = fn  # a function, or a `Resident`
         self.args, self.kwargs, self.serial = args, kwargs, serial
         self.began: Callable[[], object] | None = None
+        self.deaths = 0  # of the workers whose next call it was
         self.future: PoolFuture[Any] = PoolFuture()
 
 
@@ -68,7 +71,7 @@ class Backlog:
         if cancel:
             self._cancels = True
             for call in self._unfinished.copy():
-                call.future.cancel()
+                _cancel(call)
         if not self._unfinished:
             self.queue.close()
 
@@ -90,7 +93,7 @@ class Backlog:
     def put_back(self, call: Call) -> None:
         call.future._be_pending()
         if self._cancels:
-            call.future.cancel()
+            _cancel(call)
         self.queue._port().put_back(call, call.serial)
 
     def finish(self, call: Call, succeeded: bool, outcome: Any) -> None:
@@ -98,10 +101,20 @@ class Backlog:
         try:
             (call.future.set_result if succeeded else call.future.set_exception)(outcome)
         except BaseException as error:  # a driver must outlive `sys.exit` in a callback
-            REAL.report("a callback of a ProcessPool's future", error)
+            REAL.report(_CALLBACK, error)
         self._forget(call)
 
     def _forget(self, call: Call) -> None:
         self._unfinished.discard(call)
         if self.is_closing and not self._unfinished:
             self.queue.close()
+
+
+def _cancel(call: Call) -> None:
+    """Its callbacks run here, and must not keep the pool from ending."""
+    try:
+        call.future.cancel()
+    except Cancelled:  # one made a chankit call, on a thread that ends the pool for that reason
+        pass
+    except SystemExit as error:
+        REAL.report(_CALLBACK, error)

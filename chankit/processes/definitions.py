@@ -26,7 +26,7 @@ is_importable: Callable[[object], bool] = cloudpickle._should_pickle_by_referenc
 _originals: weakref.WeakSet[type] = weakref.WeakSet()
 _copies: weakref.WeakSet[type] = weakref.WeakSet()
 _references: weakref.WeakKeyDictionary[type, Reduced] = weakref.WeakKeyDictionary()
-_lasting_globals: dict[str, dict[str, Any]] = {}  # by module
+_lasting_globals: dict[str | None, dict[str, Any]] = {}  # by module
 
 
 def copy_of(definition: object, reduced: Reduced) -> Reduced:
@@ -49,7 +49,11 @@ def _fill_class(cls: type, filling: tuple[Filler, Any]) -> None:
 def _fill_function(function: FunctionType, filling: tuple[Filler, Any]) -> None:
     fill, state = filling
     fill(function, state)
-    function.__globals__.update(_lasting_globals.get(function.__globals__.get("__name__", ""), ()))
+    function.__globals__.update(_lasting_globals.get(_module_of(function.__globals__), ()))
+
+
+def _module_of(names: dict[str, Any]) -> Any:
+    return names.get("__name__")  # `None` in a namespace that was made for `exec`
 
 
 def keep_globals_of(function: object) -> None:
@@ -57,7 +61,8 @@ def keep_globals_of(function: object) -> None:
     while isinstance(function, functools.partial):
         function = function.func
     while (names := getattr(function, "__globals__", None)) is not None:
-        if names is not getattr(sys.modules.get(module := names.get("__name__")), "__dict__", None):
+        module = _module_of(names)
+        if names is not getattr(sys.modules.get(module), "__dict__", None):
             _lasting_globals[module] = names
         function = getattr(function, "__wrapped__", None)
 

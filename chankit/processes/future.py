@@ -37,6 +37,13 @@ class PoolFuture(Future[T]):
         if not latch.is_set and not latch.wait(checked_timeout(timeout)):
             raise TimeoutError("the call in a ProcessPool has not finished")
 
+    def _invoke_callbacks(self) -> None:
+        """Waiters wake first, as for any future: an earlier callback may block, or exit."""
+        if callbacks := self._done_callbacks:  # type: ignore[attr-defined]
+            if len(callbacks) > 1:
+                latch_of(self)  # which sets it
+            super()._invoke_callbacks()  # type: ignore[misc]
+
     def _be_pending(self) -> None:
         """It was sent to a worker that never began it, so it can be cancelled again."""
         with self._condition:
