@@ -14,8 +14,11 @@ from typing import Any
 
 from chankit._core.scope import CancelScope
 from chankit._core.threads import Daemon
-from chankit.processes import logs
+from chankit.processes import imports, logs
 from chankit.processes.line import Line
+
+# Whether this is a fork that a call made. Only the original may answer, or take more calls.
+is_fork = False
 
 
 class Parent:
@@ -68,13 +71,20 @@ class _LastingSocket(socket.socket):
         """No `ResourceWarning`: it is open to the last, since a finalizer may log."""
 
 
+def _note_fork() -> None:
+    global is_fork
+    is_fork = True
+
+
 def main(handle: int) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_note_fork)
     line = Line(end := _LastingSocket(fileno=handle))
     end.set_inheritable(False)
     if isinstance(sys.stdout, io.TextIOWrapper):  # so that a kill loses no line, and none mingle
         sys.stdout.reconfigure(line_buffering=True)
     try:
-        (module, directory, sys.argv, log_settings), _ = line.recv()
+        (module, directory, sys.argv, log_settings, imports.parents_unfinished), _ = line.recv()
     except EOFError:
         return
     if directory is not None:

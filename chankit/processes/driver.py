@@ -21,9 +21,10 @@ from chankit.processes import errors, support, worker
 from chankit.processes.backlog import Backlog, Call
 from chankit.processes.functions import Resident, shorthand
 from chankit.processes.future import PoolFuture
-from chankit.processes.launch import GRACE, Surroundings
+from chankit.processes.launch import GRACE
 from chankit.processes.links import Link, new_link
 from chankit.processes.residents import Residents
+from chankit.processes.surroundings import Surroundings
 from chankit.select.algorithm import select
 
 _QUICK: Final = 0.002  # seconds
@@ -71,8 +72,10 @@ class Driver:
         if self._is_busy and (link := self._link) is not None:
             link.child.kill()
 
-    def run(self) -> None:
+    def run(self, is_lazy: bool) -> None:
         try:
+            if is_lazy and not self._wait_for_a_call():
+                return
             failed_starts = 0
             while True:
                 failure = self._employ_a_worker()
@@ -187,7 +190,7 @@ class Driver:
             except TimeoutError:
                 patience, self._window = None, 1
                 if len(sent) > 1:
-                    self._take_back(link, sent)
+                    self._take_back(link.retract(), sent)
             except ChannelClosed:
                 self._bury(link, sent)
                 raise
@@ -212,13 +215,16 @@ class Driver:
             self._bury(link, sent)
             raise
 
-    def _take_back(self, link: Link, sent: deque[Call]) -> None:
-        for call in [sent.pop() for _ in range(link.retract())][::-1]:
+    def _take_back(self, count: int, sent: deque[Call]) -> None:
+        for call in [sent.pop() for _ in range(count)][::-1]:
             self._is_busy = bool(sent)
             self._backlog.put_back(call)
 
     def _bury(self, link: Link, sent: deque[Call]) -> None:
-        self._take_back(link, sent)
+        # A call may find every worker dead. If new ones die too, sending it may be what kills them.
+        sent[0].deaths += 1
+        is_suspect = sent[0].deaths >= self._recipe.size + _FREE_STARTS
+        self._take_back(min(link.retract(), len(sent) - is_suspect), sent)
         for call in sent:  # at most one
             self._backlog.finish(call, False, _death_of(link))
 
@@ -228,7 +234,11 @@ class Driver:
     def _install(self, link: Link, call: Call) -> bool:
         """Give the worker the call's function. If that fails, so does the call."""
         resident, reseeds = call.fn, self._recipe.initializer is None
-        function = resident.imports, resident.pickled, resident.parts()
+        try:
+            function = resident.imports, resident.pickled, resident.parts()
+        except BaseException as refusal:  # as of a generator that cannot be seeded
+            self._backlog.finish(call, False, refusal)
+            return False
         try:
             succeeded, error = self._ask(link, worker.keep, resident.slot, *function, reseeds)
         except ChannelClosed:

@@ -5,22 +5,22 @@ from __future__ import annotations
 import pickle
 from collections.abc import Awaitable, Callable
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from chankit._core.caller import current_strand
 from chankit._core.compiled import Operation
 from chankit._core.errors import Cancelled
 from chankit._core.scope import CancelScope
-from chankit.processes import errors
-from chankit.processes.launch import Child, Surroundings
+from chankit.processes import child as this_process
+from chankit.processes import errors, imports
+from chankit.processes.launch import Child
 from chankit.processes.pickling import CallPickler, ItemPickler
-
-if TYPE_CHECKING:
-    from chankit.processes.child import Parent
+from chankit.processes.surroundings import Surroundings
 
 
 def child_for(call: Callable[[], Any], awaits: bool) -> Child:
     """Not yet started. A call that cannot be pickled raises here."""
+    imports.refuse_a_repeat()
     pickler = CallPickler()
     return Child(__name__, (pickler.dumps(call), awaits), pickler.luggage, Surroundings.now())
 
@@ -45,7 +45,7 @@ def outcome_of(child: Child, grace: float) -> Any:
     raise Cancelled() if child.was_killed else child.death()
 
 
-def serve(parent: Parent) -> None:
+def serve(parent: this_process.Parent) -> None:
     if (briefing := parent.messages.get()) is None:
         return
     pickled, awaits = briefing
@@ -59,8 +59,11 @@ def serve(parent: Parent) -> None:
             raise TypeError("the function returned a coroutine: give spawn() the async function")
         answer = True, ItemPickler().dumps(result)
     except BaseException as error:
+        if this_process.is_fork:
+            raise
         answer = False, errors.packed(error)
-    parent.line.send("message", answer)
+    if not this_process.is_fork:
+        parent.line.send("message", answer)
 
 
 def _run(call: Callable[[], Any], scope: CancelScope) -> Any:

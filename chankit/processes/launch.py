@@ -17,7 +17,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from chankit._core.compiled import Latch
 from chankit._core.runtime import REAL
@@ -28,6 +28,7 @@ from chankit.processes import logs, support
 from chankit.processes.errors import ProcessDied
 from chankit.processes.line import Line
 from chankit.processes.pickling import Luggage
+from chankit.processes.surroundings import Surroundings
 
 GRACE: Final = 5.0
 
@@ -47,26 +48,6 @@ main(int(sys.argv[2]))
 """
 
 _living: set[Child] = set()
-
-
-class Surroundings(NamedTuple):
-    """What a child takes after its parent. A pool's workers all get the same, however late."""
-
-    environment: dict[str, str]
-    directory: str | None
-    argv: list[str]
-    log_settings: logs.Settings
-
-    @classmethod
-    def now(cls) -> Surroundings:
-        directory = None
-        with suppress(OSError):  # it was deleted
-            directory = os.getcwd()
-        # Not `os.environ.copy()`, which fails if another thread removes a variable meanwhile.
-        environment = {
-            name: value for name in os.environ if (value := os.environ.get(name)) is not None
-        }
-        return cls(environment, directory, list(sys.argv), logs.settings())
 
 
 class Child:
@@ -89,7 +70,7 @@ class Child:
         self.exited = Latch("a child process", external=True)
         self.was_killed = self._hangs_up = False
         self._briefed = threading.Event()
-        self._environment, *rest = surroundings
+        self._environment, self._path, *rest = surroundings
         self._opening = module, *rest
         self._briefing, self._luggage = briefing, luggage
         self._at_exit = at_exit
@@ -164,7 +145,7 @@ class Child:
 
     def _run(self, theirs: socket.socket) -> None:
         _living.add(self)
-        self._process = process = _start_process(theirs.fileno(), self._environment)
+        self._process = process = _start_process(theirs.fileno(), self._environment, self._path)
         self.pid = process.pid
         try:
             listener = Daemon(self._listen, "chankit-child-line", self._book_seats())
@@ -229,7 +210,9 @@ class Child:
                 self.messages.send(contents)
 
 
-def _start_process(handle: int, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+def _start_process(
+    handle: int, environment: Mapping[str, str], path: list[str]
+) -> subprocess.Popen[bytes]:
     options: dict[str, Any]
     if sys.platform == "win32":
         os.set_handle_inheritable(handle, True)
@@ -241,7 +224,6 @@ def _start_process(handle: int, environment: Mapping[str, str]) -> subprocess.Po
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         options = {"pass_fds": [handle]}
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    path = [entry for entry in sys.path if isinstance(entry, str)]
     command = [sys.executable, *flags, "-c", _PROGRAM, str(os.getpid()), str(handle), *path]
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, **options)
 

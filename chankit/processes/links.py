@@ -12,8 +12,9 @@ from typing import Any
 
 from chankit._core.errors import ChannelClosed
 from chankit.processes import support, worker
-from chankit.processes.launch import GRACE, Child, Surroundings
+from chankit.processes.launch import GRACE, Child
 from chankit.processes.pickling import CallPickler, ItemPickler
+from chankit.processes.surroundings import Surroundings
 
 Message = tuple[object, tuple[Any, ...], dict[str, Any]]
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import cloudpickle
 
-from chankit.processes import arrays, definitions, memmaps
+from chankit.processes import arrays, definitions, imports, memmaps
 from chankit.processes.definitions import Reduced
 
 if TYPE_CHECKING:
@@ -65,8 +65,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reduce_definition(self, obj: Any) -> Any:
         reduced = super().reducer_override(obj)
-        is_copied = reduced is not NotImplemented and len(reduced) == 6
-        return definitions.copy_of(obj, reduced) if is_copied else reduced
+        if reduced is NotImplemented:
+            return imports.by_name(obj)
+        return definitions.copy_of(obj, reduced) if len(reduced) == 6 else reduced
 
     def reduce_array(self, array: Any) -> Any:
         if type(array) is not arrays.array_type():
@@ -97,7 +98,7 @@ class ItemPickler(Pickler):
         if type(obj) is FunctionType or obj.__module__ == "builtins":
             return super().reduce_definition(obj)
         if definitions.is_importable(obj):
-            return NotImplemented
+            return imports.by_name(obj)
         return definitions.reference_to(obj, lambda cls: Pickler().dumps(cls))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from chankit._core.compiled import Operation
 from chankit._core.threads import Daemon
+from chankit.processes import imports
 from chankit.processes.backlog import Backlog
 from chankit.processes.driver import Driver, Recipe
 from chankit.processes.future import PoolFuture
@@ -25,6 +26,8 @@ class Staff:
         self.drivers = [Driver(self._backlog, recipe) for _ in range(recipe.size)]
         self._threads = [Daemon(self._work, "chankit-pool", each) for each in self.drivers]
         self._is_inherited = False
+        # A module's own pool is made again in each of its workers that imports the module.
+        self._is_repeat = bool(imports.repeated())
 
     def start(self) -> None:
         try:
@@ -44,6 +47,8 @@ class Staff:
     ) -> PoolFuture[Any]:
         if self._is_inherited:
             raise RuntimeError("a forked child cannot use its parent's ProcessPool")
+        if self._is_repeat:
+            imports.refuse_a_repeat()
         return self._backlog.add(fn, args, kwargs, began)
 
     def close(self, cancel: bool = False) -> None:
@@ -71,7 +76,7 @@ class Staff:
 
     def _work(self, driver: Driver) -> None:
         try:
-            driver.run()
+            driver.run(is_lazy=self._is_repeat)
         finally:
             del _at_work[threading.current_thread()]
 

@@ -14,14 +14,12 @@ import random
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from chankit._core.errors import ChannelClosed
-from chankit.processes import definitions, errors, functions
+from chankit.processes import child, definitions, errors, functions
+from chankit.processes.child import Parent
 from chankit.processes.pickling import ItemPickler
-
-if TYPE_CHECKING:
-    from chankit.processes.child import Parent
 
 Load = Callable[[Any], Any]
 
@@ -71,8 +69,13 @@ def _answer(load: Load, sealed: object, pack: Load) -> Any:
             fn = _residents[fn]
         elif type(fn) is bytes:
             fn = _expanded(fn)
-        return pack((True, fn(*args, **kwargs)))
+        result = fn(*args, **kwargs)
+        if child.is_fork:
+            sys.exit()
+        return pack((True, result))
     except BaseException as error:
+        if child.is_fork:
+            raise
         return pack((False, errors.packed(error)))
 
 

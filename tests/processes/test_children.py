@@ -60,16 +60,18 @@ def test_a_script_needs_no_guard_no_psutil_and_no_pgrep_and_may_be_run_from_anyw
 
 def test_a_pools_workers_are_all_as_the_parent_was_when_it_made_the_pool(monkeypatch, tmp_path):
     def look():
-        return os.environ.get("COLOUR"), os.getcwd(), logging.getLogger("tests.early").level
+        level = logging.getLogger("tests.early").level
+        return os.environ.get("COLOUR"), os.getcwd(), sys.path[0], level
 
     with monkeypatch.context() as patch:
         patch.setenv("COLOUR", "red")
         patch.chdir(tmp_path)
+        patch.syspath_prepend(tmp_path)
         patch.setattr(logging.getLogger("tests.early"), "level", 7)
         pool = ProcessPool(1)
     with pool:
         first, _, second = (pool.submit(fn) for fn in (look, die, look))
-    assert first.result() == second.result() == ("red", str(tmp_path), 7)
+    assert first.result() == second.result() == ("red", str(tmp_path), str(tmp_path), 7)
 
 
 @pytest.mark.parametrize(
@@ -164,6 +166,17 @@ def test_nothing_is_left_of_a_program_that_is_killed(tmp_path, how):
         else:
             os.killpg(process.pid, signal.SIGKILL if how == "the whole group" else signal.SIGHUP)
         until(lambda: all(map(has_ended, present(tmp_path))))
+
+
+@pytest.mark.parametrize("status", [3, None], ids=["exits", "returns"])
+def test_a_fork_of_a_call_does_not_answer_for_it(pool, status):
+    def fork():
+        if pid := os.fork():
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        return sys.exit(status) if status else "the fork's answer"
+
+    assert spawn(fork).result(timeout=30) == (status or 0)
+    assert pool.submit(fork).result(timeout=30) == (status or 0)
 
 
 def test_open_pools_bare_tasks_and_their_runs_do_not_keep_a_program_alive(program, tmp_path):

@@ -9,6 +9,7 @@ import weakref
 from concurrent.futures import Executor
 from contextlib import suppress
 
+import numpy as np
 import psutil
 import pytest
 
@@ -16,6 +17,7 @@ from chankit import (
     Cancelled,
     Channel,
     Group,
+    Pipeline,
     ProcessChannel,
     ProcessDied,
     ProcessPool,
@@ -167,6 +169,28 @@ def test_a_callback_may_submit_and_may_exit(pool, tmp_path, capsys):
     until(lambda: "a callback of a ProcessPool's future" in capsys.readouterr().err)
 
 
+def test_a_callback_that_blocks_does_not_hold_up_a_wait_for_its_call(pool, tmp_path):
+    done, call = Channel(), pool.submit(hold, tmp_path)
+    call.add_done_callback(done.send)
+    waiter = go(call.result)
+    until(lambda: "a call in a ProcessPool" in dump())
+    release(tmp_path)
+    try:
+        assert waiter.result(timeout=30) == held_in(tmp_path)
+    finally:
+        done.recv()
+
+
+def test_a_generator_that_cannot_be_seeded_for_a_worker_fails_its_item(pool):
+    class Fixed(np.random.PCG64):
+        def __init__(self):
+            super().__init__(1)
+
+    generator = np.random.Generator(Fixed())
+    with pytest.raises(TypeError, match="positional argument"):
+        list(Pipeline([1]).map(lambda _: generator.random(), executor=pool))
+
+
 # Deaths.
 
 
@@ -288,6 +312,27 @@ def test_a_death_spares_the_calls_that_were_sent_ahead(monkeypatch, tmp_path):
 # The initializer.
 
 
+@pytest.mark.parametrize("transport", ["pipe"], indirect=True)
+def test_a_call_that_kills_each_worker_as_it_arrives_fails(transport, tmp_path):
+    def start():
+        from chankit.processes.line import Line
+
+        check_in(tmp_path)
+        read = Line._recv_exactly
+        Line._recv_exactly = lambda line, size: read(line, size) if size < 10_000 else die()
+
+    with ProcessPool(1, initializer=start) as pool:
+        fatal, after = pool.submit(len, bytes(10_000)), pool.submit(abs, -1)
+        assert type(fatal.exception(timeout=30)) is ProcessDied
+        assert (after.result(timeout=30), len(present(tmp_path))) == (1, 5)
+
+
+def test_functions_from_exec_see_the_globals_that_their_initializer_set():
+    exec("def load():\n global model\n model = 5\ndef use(): return model", names := {})
+    with ProcessPool(1, initializer=names["load"]) as pool:
+        assert pool.submit(names["use"]).result(timeout=30) == 5
+
+
 def test_a_scripts_functions_see_the_globals_that_its_initializer_set(program):
     process = program("""
         import os
@@ -407,6 +452,17 @@ def test_a_cancellation_kills_the_calls(tmp_path):
         (running,) = occupy(pool, tmp_path)
         group.cancel()
     assert not psutil.pid_exists(running.exception(0).pid)
+
+
+@pytest.mark.parametrize("callback", [Channel().send, sys.exit], ids=["waits", "exits"])
+def test_a_cancelled_calls_callback_does_not_stop_the_kill(tmp_path, callback):
+    with Group() as group, ProcessPool(1) as pool:
+        (running,), queued = occupy(pool, tmp_path), [pool.submit(int) for _ in range(2)]
+        for call in queued:
+            call.add_done_callback(callback)
+        group.cancel()
+    assert all(call.cancelled() for call in queued)
+    assert type(running.exception(timeout=0)) is ProcessDied
 
 
 def test_a_worker_that_has_answered_is_not_killed(transport, tmp_path):

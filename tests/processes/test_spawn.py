@@ -25,7 +25,7 @@ from chankit import (
     sleep,
     spawn,
 )
-from chankit.processes.launch import Surroundings
+from chankit.processes.surroundings import Surroundings
 from chankit.tasks import spawning
 from chankit.testing import Schedule, Stuck
 from tests.core.test_interruption import at_every_point, ctrl_c, interrupted_at
