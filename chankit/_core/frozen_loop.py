@@ -14,9 +14,12 @@ if TYPE_CHECKING:
 
 _PATIENCE: Final = 1_000_000_000  # nanoseconds
 
+# By call, or by the whole wait.
 _ASYNC_FORMS: Final = {
     "for": "`async for`",
     "wait": "the call's async form, such as `await task`",
+    "wait on the workers of a ProcessPool": "`async with pool`",
+    "wait on a call in a ProcessPool": "`await asyncio.wrap_future(future)`",
 }
 
 _frozen_since: weakref.WeakKeyDictionary[AbstractEventLoop, int] = weakref.WeakKeyDictionary()
@@ -47,5 +50,5 @@ def warn(loop: AbstractEventLoop, wait: object, call: str) -> None:
             "%s%s has blocked its event loop for a second. In a coroutine, use %s",
             str(wait),
             " at {}:{}".format(*place) if place else "",
-            _ASYNC_FORMS.get(call, f"`await a{call}(...)`"),
+            _ASYNC_FORMS.get(str(wait)) or _ASYNC_FORMS.get(call, f"`await a{call}(...)`"),
         )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import io
 import os
 import queue
+import signal
 import socket
 import sys
 from collections.abc import Callable
@@ -74,9 +76,27 @@ class _LastingSocket(socket.socket):
 def _note_fork() -> None:
     global is_fork
     is_fork = True
+    if signal.getsignal(signal.SIGINT) is _do_nothing:  # nobody else would end it
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _do_nothing(*_: object) -> None:
+    pass
+
+
+def _leave_ctrl_c_to_the_parent() -> None:
+    """With a handler: the programs that this one starts would inherit `SIG_IGN`."""
+    if sys.platform != "win32":  # where its process group is out of reach
+        if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # else the parent ignores it too
+            signal.signal(signal.SIGINT, _do_nothing)
+            signal.siginterrupt(signal.SIGINT, False)
+            # Python removes its handlers before it has finalized objects, and so flushed files.
+            atexit.register(signal.signal, signal.SIGINT, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 
 
 def main(handle: int) -> None:
+    _leave_ctrl_c_to_the_parent()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_note_fork)
     line = Line(end := _LastingSocket(fileno=handle))

@@ -3,12 +3,11 @@
 cloudpickle copies them, and knows a class again when it comes back. This adds what it lacks:
 - A class that comes back to where it was defined keeps its own methods.
 - An item's class is pickled once, and unpickled only where it is new.
-- A pool's functions see the globals that its initializer has set.
+- A pool's functions see the globals and the class attributes that its initializer has set.
 """
 
 from __future__ import annotations
 
-import functools
 import pickle
 import sys
 import weakref
@@ -26,7 +25,9 @@ is_importable: Callable[[object], bool] = cloudpickle._should_pickle_by_referenc
 _originals: weakref.WeakSet[type] = weakref.WeakSet()
 _copies: weakref.WeakSet[type] = weakref.WeakSet()
 _references: weakref.WeakKeyDictionary[type, Reduced] = weakref.WeakKeyDictionary()
-_lasting_globals: dict[str | None, dict[str, Any]] = {}  # by module
+# By module: an initializer's globals, and the names of those that it has only read.
+_lasting_globals: dict[str | None, tuple[dict[str, Any], set[str]]] = {}
+_lasting_attributes: dict[type, set[str]] = {}
 
 
 def copy_of(definition: object, reduced: Reduced) -> Reduced:
@@ -43,28 +44,41 @@ def _fill_class(cls: type, filling: tuple[Filler, Any]) -> None:
     if cls not in _originals:
         _copies.add(cls)
         fill, state = filling
+        if lasting := _lasting_attributes.get(cls):
+            attributes, rest = state
+            state = {name: attributes[name] for name in attributes if name not in lasting}, rest
         fill(cls, state)
 
 
 def _fill_function(function: FunctionType, filling: tuple[Filler, Any]) -> None:
     fill, state = filling
     fill(function, state)
-    function.__globals__.update(_lasting_globals.get(_module_of(function.__globals__), ()))
+    if lasting := _lasting_globals.get(_module_of(own := function.__globals__)):
+        names, only_read = lasting
+        own.update(item for item in names.copy().items() if item[0] not in only_read)
 
 
 def _module_of(names: dict[str, Any]) -> Any:
     return names.get("__name__")  # `None` in a namespace that was made for `exec`
 
 
-def keep_globals_of(function: object) -> None:
-    """Show them to every function of the same module that is unpickled from now on."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    while (names := getattr(function, "__globals__", None)) is not None:
-        module = _module_of(names)
-        if names is not getattr(sys.modules.get(module), "__dict__", None):
-            _lasting_globals[module] = names
-        function = getattr(function, "__wrapped__", None)
+def is_copy(names: dict[str, Any]) -> bool:
+    """Whether these globals came with a function, and are not those of a module here."""
+    return names is not getattr(sys.modules.get(_module_of(names)), "__dict__", None)
+
+
+def copied_classes() -> list[type]:
+    return list(_copies)
+
+
+def keep_globals(names: dict[str, Any], only_read: set[str]) -> None:
+    """Show the others to every function of the same module that is unpickled from now on."""
+    _lasting_globals[_module_of(names)] = names, only_read
+
+
+def keep_attributes(cls: type, names: set[str]) -> None:
+    """Leave them as they are when the class comes again."""
+    _lasting_attributes[cls] = names
 
 
 def reference_to(cls: type, dumps: Callable[[object], bytes]) -> Reduced:

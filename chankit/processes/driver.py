@@ -21,7 +21,7 @@ from chankit.processes import errors, support, worker
 from chankit.processes.backlog import Backlog, Call
 from chankit.processes.functions import Resident, shorthand
 from chankit.processes.future import PoolFuture
-from chankit.processes.launch import GRACE
+from chankit.processes.launch import GRACE, Child
 from chankit.processes.links import Link, new_link
 from chankit.processes.residents import Residents
 from chankit.processes.surroundings import Surroundings
@@ -61,7 +61,7 @@ class Driver:
     def __init__(self, backlog: Backlog, recipe: Recipe) -> None:
         self.ended = Latch("the workers of a ProcessPool", external=True)
         self._backlog, self._recipe = backlog, recipe
-        self._link: Link | None = None
+        self._child: Child | None = None
         self.residents = Residents()
         self._window = 1
         self._is_busy = self._is_aborted = False
@@ -69,8 +69,11 @@ class Driver:
     def abort(self) -> None:
         """From any thread, once the backlog is cancelled: kill the worker, unless it is idle."""
         self._is_aborted = True
-        if self._is_busy and (link := self._link) is not None:
-            link.child.kill()
+        if self._is_busy and (child := self._child) is not None:
+            child.kill()
+
+    def needs_this_thread(self) -> bool:
+        return (child := self._child) is not None and child.needs_this_thread()
 
     def run(self, is_lazy: bool) -> None:
         try:
@@ -123,14 +126,16 @@ class Driver:
     @contextmanager
     def _new_worker(self) -> Iterator[Link]:
         self._window, self.residents = 1, Residents()
-        link = self._link = new_link(self._recipe.surroundings)
+        link = new_link(self._recipe.surroundings)
+        self._child = link.child
         try:
             self._be_busy(link)
             link.child.start()
             yield link
         finally:
-            self._link = None
+            self._is_busy = False
             link.close()
+            self._child = None
             self.residents.close()
 
     def _be_busy(self, link: Link) -> None:

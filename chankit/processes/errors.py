@@ -26,6 +26,9 @@ class ProcessDied(BrokenExecutor):
         super().__init__(pid, exitcode)
         self.pid, self.exitcode = pid, exitcode
 
+    def __repr__(self) -> str:
+        return f"ProcessDied(pid={self.pid}, exitcode={self.exitcode})"
+
     def __str__(self) -> str:
         if self.exitcode is None:
             return f"process {self.pid} died"

@@ -32,15 +32,11 @@ from chankit.processes.surroundings import Surroundings
 
 GRACE: Final = 5.0
 
-# It starts with SIGINT blocked, and ignoring that discards one that is pending. Its path comes
-# first, since `-c` would have it import from the working directory.
+# It starts with SIGINT blocked. Its path comes first, since `-c` would have it import from the
+# working directory.
 _PROGRAM: Final = """\
 import sys
 sys.path[:] = sys.argv[3:]
-import signal
-signal.signal(signal.SIGINT, signal.SIG_IGN)
-if hasattr(signal, "pthread_sigmask"):
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 from chankit._core.compiled import end_with_parent
 end_with_parent(int(sys.argv[1]))
 from chankit.processes.child import main
@@ -77,6 +73,7 @@ class Child:
         self._process: subprocess.Popen[bytes] | None = None
         self._failure: BaseException | None = None
         self._alarm: Alarm | None = None
+        self._listener: Daemon | None = None
         self._starting = threading.Lock()
         self._watch = Daemon(self._live, "chankit-child")
 
@@ -108,6 +105,10 @@ class Child:
         self.was_killed = True
         if self._process is not None:  # else the thread that starts it sees the flag
             self._process.kill()
+
+    def needs_this_thread(self) -> bool:
+        """Whether it cannot be seen off while the caller waits, as in a handler of its log."""
+        return threading.current_thread() in (self._watch, self._listener)
 
     def death(self) -> ProcessDied:
         """Once it has exited."""
@@ -148,8 +149,8 @@ class Child:
         self._process = process = _start_process(theirs.fileno(), self._environment, self._path)
         self.pid = process.pid
         try:
-            listener = Daemon(self._listen, "chankit-child-line", self._book_seats())
-            listener.start()
+            self._listener = Daemon(self._listen, "chankit-child-line", self._book_seats())
+            self._listener.start()
         except BaseException:
             process.kill()
             _reap(process)
@@ -160,7 +161,7 @@ class Child:
         _reap(process)
         with suppress(OSError):  # ends the line, although a fork of either side may have a copy
             theirs.shutdown(socket.SHUT_RDWR)
-        listener.join()
+        self._listener.join()
 
     def _book_seats(self) -> dict[int, int]:
         if not self._luggage:

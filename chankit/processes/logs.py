@@ -34,6 +34,18 @@ def settings() -> Settings:
     )
 
 
+def _name_this_process() -> None:
+    """`logging` takes any process that `multiprocessing` did not start for the main one."""
+    make = logging.getLogRecordFactory()
+
+    def make_named(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        if (record := make(*args, **kwargs)).processName == "MainProcess":
+            record.processName = f"chankit-{os.getpid()}"
+        return record
+
+    logging.setLogRecordFactory(make_named)
+
+
 class Forwarder(logging.Handler):
     """The child's handler."""
 
@@ -43,6 +55,7 @@ class Forwarder(logging.Handler):
         self._line, self._pid = line, os.getpid()
         for name, level in parents.levels.items():
             logging.getLogger(name).setLevel(level)
+        _name_this_process()
         logging.disable(parents.disabled_up_to)
         if parents.has_handlers:
             logging.root.addHandler(self)

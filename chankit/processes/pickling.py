@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import cloudpickle
 
+from chankit._core.compiled import ChannelState
 from chankit.processes import arrays, definitions, imports, memmaps
 from chankit.processes.definitions import Reduced
 
@@ -61,6 +62,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(obj),)
         if issubclass(kind, arrays.array_type()):
             return self.reduce_array(obj)
+        if kind is ChannelState:
+            raise TypeError(
+                f"cannot pickle {obj}, which joins the threads and coroutines of one process: "
+                "between processes, use a ProcessChannel"
+            )
         return self.reduce_other(obj)
 
     def reduce_definition(self, obj: Any) -> Any:

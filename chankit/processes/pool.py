@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 from types import TracebackType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 from chankit._core.errors import checked_count
 from chankit.processes import support
@@ -23,7 +23,8 @@ class ProcessPool(Executor):
     """Runs calls in `workers` processes, which start now and last until it is shut down.
 
     A worker's death fails its own call, with `ProcessDied`, and a new worker takes over. Leaving a
-    `with` block waits for the calls, unless Ctrl-C or a cancellation ends it, which kills them.
+    `with` or `async with` block waits for the calls, unless Ctrl-C or a cancellation ends it, which
+    kills them.
 
     Args:
         workers: how many processes. The default is one for each core.
@@ -40,6 +41,11 @@ class ProcessPool(Executor):
         size = support.core_count() if workers is None else checked_count(workers, "workers")
         if initializer is not None and not callable(initializer):
             raise TypeError(f"initializer must be callable, not a {type(initializer).__name__}")
+        if isinstance(initargs, str | bytes) or not isinstance(initargs, Iterable):
+            raise TypeError(
+                f"initargs must be a tuple of arguments, not {type(initargs).__name__}: "
+                "for a single one, write initargs=(x,)"
+            )
         self._staff = staff = Staff(
             Recipe(size, surroundings_for(size), initializer, tuple(initargs))
         )
@@ -80,6 +86,25 @@ class ProcessPool(Executor):
             self.shutdown()
         else:
             self._staff.abort()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is not None and not isinstance(error, Exception):
+            await self._staff.aabort(error)
+            return
+        try:
+            self._staff.close()
+            await self._staff.await_(cancellable=True)
+        except BaseException as interruption:
+            await self._staff.aabort(interruption)
+            raise
 
     def __reduce__(self) -> Any:
         raise TypeError("cannot pickle or copy a ProcessPool: only its own process can use it")

@@ -6,7 +6,7 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from chankit._core.compiled import Operation
@@ -60,12 +60,29 @@ class Staff:
         self._stop()
         self.wait(cancellable=False)
 
+    async def aabort(self, cause: BaseException) -> None:
+        """A further cancellation by asyncio ends the wait, and the workers still go."""
+        self._stop()
+        if not isinstance(cause, GeneratorExit):  # a coroutine that is being closed cannot await
+            await self.await_(cancellable=False)
+
     def wait(self, cancellable: bool) -> None:
+        for ending in self._endings(cancellable):
+            ending.run()
+
+    async def await_(self, cancellable: bool) -> None:
+        for ending in self._endings(cancellable):
+            await ending
+
+    def _endings(self, cancellable: bool) -> Iterator[Operation]:
+        """The waits for the drivers. Each must be over before the next is asked for."""
         if self._is_inherited or threading.current_thread() in self._threads:
             return  # a future's callback would wait for itself
+        if any(driver.needs_this_thread() for driver in self.drivers):
+            return  # and so would a handler of a worker's log, or a finalizer
         for driver, thread in zip(self.drivers, self._threads, strict=True):
             if thread.ident is not None:
-                Operation("wait", driver.ended.port(), cancellable=cancellable).run()
+                yield Operation("wait", driver.ended.port(), cancellable=cancellable)
                 thread.join()
 
     def _stop(self) -> None:

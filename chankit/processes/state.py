@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, cast
 
 from chankit._core.compiled import BLOCKED, ChannelState, Port, Shut
+from chankit._core.errors import ChannelClosed
 from chankit._core.frames import Place
 from chankit.channels.elements import ElementType
 from chankit.processes import arrivals, errors, pickling, watcher
@@ -82,6 +83,11 @@ class ProcessState(ChannelState, pickling.Crossing):
     def is_closed(self) -> bool:
         self.note_use()
         return self.ring.is_closed()
+
+    def closed_error(self, shut: Shut) -> BaseException:
+        if isinstance(shut.error, errors.ProcessDied):
+            return ChannelClosed(f"{self} is closed, because {shut.error}", shut.error)
+        return super().closed_error(shut)
 
     def attend(self) -> None:
         if self.senders or self.receivers:

@@ -14,10 +14,11 @@ import random
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from types import CoroutineType
 from typing import Any
 
 from chankit._core.errors import ChannelClosed
-from chankit.processes import child, definitions, errors, functions
+from chankit.processes import child, errors, functions
 from chankit.processes.child import Parent
 from chankit.processes.pickling import ItemPickler
 
@@ -72,6 +73,8 @@ def _answer(load: Load, sealed: object, pack: Load) -> Any:
         result = fn(*args, **kwargs)
         if child.is_fork:
             sys.exit()
+        if type(result) is CoroutineType:
+            raise _refusal_of(result)
         return pack((True, result))
     except BaseException as error:
         if child.is_fork:
@@ -79,14 +82,25 @@ def _answer(load: Load, sealed: object, pack: Load) -> Any:
         return pack((False, errors.packed(error)))
 
 
+def _refusal_of(coroutine: CoroutineType[Any, Any, Any]) -> TypeError:
+    coroutine.close()
+    return TypeError(
+        f"{coroutine.__qualname__} is an async function, which a ProcessPool cannot run: "
+        "call it with asyncio.run from a plain function, or give it to spawn()"
+    )
+
+
 # The pool's own calls.
 
 
 def initialize(initializer: Callable[..., object] | None, args: tuple[Any, ...]) -> None:
     if initializer is not None:
+        from chankit.processes import initializers
+
         _reseed()
-        initializer(*args)
-        definitions.keep_globals_of(initializer)
+        with initializers.making_changes_last(initializer):
+            if type(result := initializer(*args)) is CoroutineType:
+                raise _refusal_of(result)
 
 
 def keep(slot: int, imports: list[str], pickled: bytes, parts: list[Any], reseeds: bool) -> None:

@@ -12,7 +12,7 @@ from distributed import Client, LocalCluster, get_worker
 from distributed.protocol.pickle import dumps
 
 from chankit import Pipeline
-from chankit.pipeline import dask
+from chankit.pipeline.executors import dask
 from tests.pipeline.conftest import LASTING
 from tests.pipeline.helpers import Counted, drain
 from tests.support import PATIENCE, run_python, until
@@ -194,7 +194,7 @@ def test_a_function_that_cannot_be_pickled_is_an_error(client):
 
 
 def test_a_function_that_is_too_large_is_refused(client, monkeypatch):
-    monkeypatch.setattr("chankit.pipeline.executors.dask._MOST_BYTES", 10_000)
+    monkeypatch.setattr(dask, "_MOST_BYTES", 10_000)
     model = bytes(10_000)
     items, error = drain(Pipeline([1]).map(lambda x: model[x], executor=client))
     assert (items, type(error)) == ([], ValueError) and "can send 10,000" in str(error)

@@ -18,7 +18,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from chankit import Pipeline, ProcessPool, spawn
 from chankit.processes import support
-from tests.processes.conftest import has_ended
+from tests.processes.conftest import has_ended, held_in
 from tests.processes.remote import die, present
 from tests.support import ROOT, run_python, until
 
@@ -128,6 +128,51 @@ def test_ctrl_c_is_ignored_from_the_first_instant():
     """
     with in_a_terminal(source) as process:
         assert process.communicate(timeout=90) == ("0 1\n", "")
+
+
+@pytest.mark.parametrize("how", ["subprocess", "fork"])
+def test_ctrl_c_ends_the_programs_that_a_child_has_started(tmp_path, how):
+    source = """
+        import os, pathlib, subprocess, sys
+        from chankit import spawn
+        from tests.processes.remote import hold
+
+        def work(folder, how):
+            if how == "subprocess":
+                subprocess.run(["sh", "-c", ": > $$.pid; exec sleep 1000"], cwd=folder)
+            elif not os.fork():
+                hold(folder)
+            os.wait()
+
+        spawn(work, pathlib.Path(sys.argv[1]), sys.argv[2]).result()
+    """
+    with in_a_terminal(source, tmp_path, how) as process:
+        pid = held_in(tmp_path)
+        os.killpg(process.pid, signal.SIGINT)
+        until(lambda: has_ended(pid))
+
+
+def test_a_child_hands_on_its_parents_wish_to_ignore_ctrl_c():
+    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        assert spawn(signal.getsignal, signal.SIGINT).result(timeout=30) == signal.SIG_IGN
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_is_ignored_to_the_last_instant(capfd):
+    def work():
+        press, number, write = signal.raise_signal, signal.SIGINT, os.write
+
+        class Last:
+            def __del__(self):
+                press(number)
+                write(1, b"survived")
+
+        sys.last = Last()
+
+    spawn(work).result(timeout=30)
+    assert capfd.readouterr().out == "survived"
 
 
 # Their end.
@@ -290,6 +335,7 @@ def test_a_record_is_handled_whole_before_its_call_is_done(pool, caplog):
     until(lambda: seen)
     ((record,),) = seen
     assert (record.name, record.process, record.funcName) == ("tests.work", call.result(), "work")
+    assert record.processName == f"chankit-{record.process}"
     assert (record.getMessage(), record.shape) == (str(threading.Lock), (1, 2))
     assert "lock" in record.lock and "KeyError: 'key'" in caplog.text
 

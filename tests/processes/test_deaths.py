@@ -110,6 +110,15 @@ def test_the_search_for_deaths_does_not_keep_a_channel_that_is_dropped(monkeypat
     assert set(kept) == {None}
 
 
+def test_the_errors_of_a_death_say_who_died_and_how():
+    channel = ProcessChannel(1, name="frames")
+    task = spawn(lambda _: os._exit(3), channel)
+    with pytest.raises(ChannelClosed) as raised:
+        channel.recv(timeout=30)
+    assert str(raised.value).endswith(f"closed, because process {task.pid} died with exit code 3")
+    assert repr(task.exception()) == f"ProcessDied(pid={task.pid}, exitcode=3)"
+
+
 def test_a_death_does_not_replace_an_earlier_close():
     channel = ProcessChannel(1)
     spawn(lambda: (channel.close(), os._exit(1))).exception()

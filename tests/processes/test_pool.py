@@ -1,5 +1,6 @@
 import asyncio
 import concurrent.futures
+import logging
 import os
 import pickle
 import signal
@@ -7,7 +8,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import Executor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import psutil
@@ -24,7 +25,9 @@ from chankit import (
     dump,
     go,
     select,
+    spawn,
 )
+from chankit._core import frozen_loop
 from chankit.processes import driver, links, support
 from chankit.processes.lanes import Lane
 from chankit.testing import Schedule
@@ -124,6 +127,8 @@ def test_bad_arguments_are_refused_at_once(pools):
         (ValueError, {"workers": 0}),
         (TypeError, {"workers": 1.5}),
         (TypeError, {"initializer": 1}),
+        (TypeError, {"initargs": 5}),
+        (TypeError, {"initargs": "no comma"}),
     ]:
         with pytest.raises(kind, match=next(iter(options))):
             ProcessPool(**options)
@@ -131,6 +136,28 @@ def test_bad_arguments_are_refused_at_once(pools):
         pools("rings").submit(0)
     with pytest.raises(TypeError, match="cannot pickle or copy a ProcessPool"):
         pickle.dumps(pools("rings"))
+
+
+def test_an_async_function_is_refused_by_name(pool, capfd):
+    async def fetch():
+        pass
+
+    with ProcessPool(1, initializer=fetch) as other:
+        for call in pool.submit(fetch), pool.submit(lambda: fetch()), other.submit(int):
+            with pytest.raises(TypeError, match=r"fetch is an async function.*asyncio\.run"):
+                call.result(timeout=30)
+    assert capfd.readouterr().err == ""
+
+
+def test_a_plain_channel_is_refused_with_advice(pool):
+    channel = Channel(1)
+    for cross in (
+        lambda: spawn(print, channel),
+        lambda: pool.submit(print, channel.sender).result(),
+        lambda: list(Pipeline([0]).map(channel.send, executor=pool)),
+    ):
+        with pytest.raises(TypeError, match="between processes, use a ProcessChannel"):
+            cross()
 
 
 def test_the_default_is_a_worker_for_each_core(monkeypatch):
@@ -361,6 +388,45 @@ def test_a_scripts_functions_see_the_globals_that_its_initializer_set(program):
     )
 
 
+SCRIPT = """
+import types
+import numpy as np
+
+class Lazy:
+    model, scale = None, 1
+
+    def __getstate__(self):
+        return {}
+
+model, zero, number, registry, lazy, filled = None, 0, 1, {}, Lazy(), np.zeros(2)
+options, weights = types.SimpleNamespace(sizes=[1]), np.ones(2)
+
+def helper():
+    return number
+
+def load():
+    global model, zero
+    model, zero = (helper(), options.sizes[0], weights[0], Lazy.scale), 0
+    registry["model"] = lazy.model = filled[0] = 7
+    Lazy.model = 8
+
+def what_it_set():
+    return model, zero, registry, lazy.model, Lazy.model, filled[0]
+
+def what_it_read():
+    return number, helper(), options.sizes[0], weights[0], Lazy.scale
+"""
+
+
+def test_what_an_initializer_sets_lasts_and_what_it_only_reads_does_not():
+    exec(SCRIPT, names := {"__name__": "a_script"})
+    with ProcessPool(1, initializer=names["load"]) as pool:
+        assert pool.submit(names["what_it_read"]).result(timeout=30) == (1,) * 5
+        exec("zero = number = options.sizes[0] = weights[0] = Lazy.scale = 2", names)
+        assert pool.submit(names["what_it_read"]).result() == (2,) * 5
+        assert pool.submit(names["what_it_set"]).result() == ((1,) * 4, 0, {"model": 7}, 7, 8, 7)
+
+
 @pytest.mark.parametrize(
     ("initargs", "kind"), [(["text"], ValueError), ([threading.Lock()], TypeError)]
 )
@@ -525,6 +591,79 @@ def test_ctrl_c_anywhere_in_a_pools_start_or_end_leaves_no_process(monkeypatch):
     modules = tuple(f"chankit.processes.{name}" for name in ("pool", "staff", "backlog"))
     modules += ("chankit._core.threads",)
     at_every_point(scenario)
+
+
+def test_a_handler_of_a_workers_log_may_shut_the_pool_down(monkeypatch):
+    handler = logging.Handler()
+    handler.emit = lambda _: pool.shutdown()
+    monkeypatch.setattr(logging.getLogger("tests.fatal"), "handlers", [handler])
+    with ProcessPool(1) as pool:
+        assert pool.submit(logging.getLogger("tests.fatal").error, "").result(timeout=30) is None
+        with pytest.raises(RuntimeError, match="after its shutdown"):
+            pool.submit(int)
+
+
+# In a coroutine.
+
+
+@pytest.mark.parametrize("error", [None, KeyError])
+def test_async_with_waits_for_the_calls_while_the_loop_runs(tmp_path, error):
+    async def main():
+        with suppress(KeyError):
+            async with ProcessPool(1) as pool:
+                call = pool.submit(hold, tmp_path)
+                asyncio.get_running_loop().call_soon(release, tmp_path)
+                if error:
+                    raise error
+        assert call.result(0) == held_in(tmp_path) and belongings() <= before
+
+    before = belongings()
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("where", ["in the block", "at its end"])
+@pytest.mark.parametrize("how", ["Ctrl-C", "a group"])
+def test_async_with_kills_the_calls_on_the_first_interruption(tmp_path, where, how):
+    async def main():
+        async with Group() as group, ProcessPool(1) as pool:
+            calls.extend([*occupy(pool, tmp_path), pool.submit(int)])
+            stop = group.cancel if how == "a group" else lambda: signal.raise_signal(signal.SIGINT)
+            asyncio.get_running_loop().call_soon(stop)
+            if where == "in the block":
+                await asyncio.Event().wait()
+
+    before, calls = belongings(), []
+    with pytest.raises(KeyboardInterrupt) if how == "Ctrl-C" else nullcontext():
+        asyncio.run(main())
+    assert type(calls[0].exception(0)) is ProcessDied and calls[1].cancelled()
+    assert belongings() <= before
+
+
+def test_a_coroutine_that_is_closed_in_async_with_ends_the_pool(tmp_path):
+    async def use():
+        async with ProcessPool(1) as pool:
+            calls.extend(occupy(pool, tmp_path))
+            await asyncio.sleep(0)
+
+    before, calls = belongings(), []
+    (coroutine := use()).send(None)
+    coroutine.close()
+    assert type(calls[0].exception(timeout=30)) is ProcessDied
+    until(lambda: belongings() <= before)
+
+
+@pytest.mark.parametrize("form", ["`async with pool`", "`await asyncio.wrap_future(future)`"])
+def test_a_wait_that_blocks_a_loop_names_its_async_form(monkeypatch, caplog, tmp_path, form):
+    async def main():
+        with ProcessPool(1) as pool:
+            call = pool.submit(hold, tmp_path)
+            go(lambda: (until(lambda: caplog.records), release(tmp_path)))
+            if "future" in form:
+                call.result()
+
+    monkeypatch.setattr(frozen_loop, "_PATIENCE", 0)
+    asyncio.run(main())
+    assert caplog.messages[0].endswith(f"In a coroutine, use {form}")
 
 
 # What a pool keeps.
