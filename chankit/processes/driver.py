@@ -21,9 +21,10 @@ from chankit.processes import errors, support, worker
 from chankit.processes.backlog import Backlog, Call
 from chankit.processes.functions import Resident, shorthand
 from chankit.processes.future import PoolFuture
-from chankit.processes.launch import GRACE, Surroundings
+from chankit.processes.launch import GRACE, Child
 from chankit.processes.links import Link, new_link
 from chankit.processes.residents import Residents
+from chankit.processes.surroundings import Surroundings
 from chankit.select.algorithm import select
 
 _QUICK: Final = 0.002  # seconds
@@ -60,7 +61,7 @@ class Driver:
     def __init__(self, backlog: Backlog, recipe: Recipe) -> None:
         self.ended = Latch("the workers of a ProcessPool", external=True)
         self._backlog, self._recipe = backlog, recipe
-        self._link: Link | None = None
+        self._child: Child | None = None
         self.residents = Residents()
         self._window = 1
         self._is_busy = self._is_aborted = False
@@ -68,11 +69,16 @@ class Driver:
     def abort(self) -> None:
         """From any thread, once the backlog is cancelled: kill the worker, unless it is idle."""
         self._is_aborted = True
-        if self._is_busy and (link := self._link) is not None:
-            link.child.kill()
+        if self._is_busy and (child := self._child) is not None:
+            child.kill()
 
-    def run(self) -> None:
+    def needs_this_thread(self) -> bool:
+        return (child := self._child) is not None and child.needs_this_thread()
+
+    def run(self, is_lazy: bool) -> None:
         try:
+            if is_lazy and not self._wait_for_a_call():
+                return
             failed_starts = 0
             while True:
                 failure = self._employ_a_worker()
@@ -120,14 +126,16 @@ class Driver:
     @contextmanager
     def _new_worker(self) -> Iterator[Link]:
         self._window, self.residents = 1, Residents()
-        link = self._link = new_link(self._recipe.surroundings)
+        link = new_link(self._recipe.surroundings)
+        self._child = link.child
         try:
             self._be_busy(link)
             link.child.start()
             yield link
         finally:
-            self._link = None
+            self._is_busy = False
             link.close()
+            self._child = None
             self.residents.close()
 
     def _be_busy(self, link: Link) -> None:
@@ -187,7 +195,7 @@ class Driver:
             except TimeoutError:
                 patience, self._window = None, 1
                 if len(sent) > 1:
-                    self._take_back(link, sent)
+                    self._take_back(link.retract(), sent)
             except ChannelClosed:
                 self._bury(link, sent)
                 raise
@@ -212,13 +220,16 @@ class Driver:
             self._bury(link, sent)
             raise
 
-    def _take_back(self, link: Link, sent: deque[Call]) -> None:
-        for call in [sent.pop() for _ in range(link.retract())][::-1]:
+    def _take_back(self, count: int, sent: deque[Call]) -> None:
+        for call in [sent.pop() for _ in range(count)][::-1]:
             self._is_busy = bool(sent)
             self._backlog.put_back(call)
 
     def _bury(self, link: Link, sent: deque[Call]) -> None:
-        self._take_back(link, sent)
+        # A call may find every worker dead. If new ones die too, sending it may be what kills them.
+        sent[0].deaths += 1
+        is_suspect = sent[0].deaths >= self._recipe.size + _FREE_STARTS
+        self._take_back(min(link.retract(), len(sent) - is_suspect), sent)
         for call in sent:  # at most one
             self._backlog.finish(call, False, _death_of(link))
 
@@ -228,7 +239,11 @@ class Driver:
     def _install(self, link: Link, call: Call) -> bool:
         """Give the worker the call's function. If that fails, so does the call."""
         resident, reseeds = call.fn, self._recipe.initializer is None
-        function = resident.imports, resident.pickled, resident.parts()
+        try:
+            function = resident.imports, resident.pickled, resident.parts()
+        except BaseException as refusal:  # as of a generator that cannot be seeded
+            self._backlog.finish(call, False, refusal)
+            return False
         try:
             succeeded, error = self._ask(link, worker.keep, resident.slot, *function, reseeds)
         except ChannelClosed:

@@ -17,7 +17,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from chankit._core.compiled import Latch
 from chankit._core.runtime import REAL
@@ -28,18 +28,15 @@ from chankit.processes import logs, support
 from chankit.processes.errors import ProcessDied
 from chankit.processes.line import Line
 from chankit.processes.pickling import Luggage
+from chankit.processes.surroundings import Surroundings
 
 GRACE: Final = 5.0
 
-# It starts with SIGINT blocked, and ignoring that discards one that is pending. Its path comes
-# first, since `-c` would have it import from the working directory.
+# It starts with SIGINT blocked. Its path comes first, since `-c` would have it import from the
+# working directory.
 _PROGRAM: Final = """\
 import sys
 sys.path[:] = sys.argv[3:]
-import signal
-signal.signal(signal.SIGINT, signal.SIG_IGN)
-if hasattr(signal, "pthread_sigmask"):
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 from chankit._core.compiled import end_with_parent
 end_with_parent(int(sys.argv[1]))
 from chankit.processes.child import main
@@ -49,26 +46,6 @@ main(int(sys.argv[2]))
 _living: set[Child] = set()
 # `Popen` waits for a pipe to close. A fork in the meantime would hold that open for all its life.
 _not_forking = threading.RLock()
-
-
-class Surroundings(NamedTuple):
-    """What a child takes after its parent. A pool's workers all get the same, however late."""
-
-    environment: dict[str, str]
-    directory: str | None
-    argv: list[str]
-    log_settings: logs.Settings
-
-    @classmethod
-    def now(cls) -> Surroundings:
-        directory = None
-        with suppress(OSError):  # it was deleted
-            directory = os.getcwd()
-        # Not `os.environ.copy()`, which fails if another thread removes a variable meanwhile.
-        environment = {
-            name: value for name in os.environ if (value := os.environ.get(name)) is not None
-        }
-        return cls(environment, directory, list(sys.argv), logs.settings())
 
 
 class Child:
@@ -91,13 +68,14 @@ class Child:
         self.exited = Latch("a child process", external=True)
         self.was_killed = self._hangs_up = False
         self._briefed = threading.Event()
-        self._environment, *rest = surroundings
+        self._environment, self._path, *rest = surroundings
         self._opening = module, *rest
         self._briefing, self._luggage = briefing, luggage
         self._at_exit = at_exit
         self._process: subprocess.Popen[bytes] | None = None
         self._failure: BaseException | None = None
         self._alarm: Alarm | None = None
+        self._listener: Daemon | None = None
         self._starting = threading.Lock()
         self._watch = Daemon(self._live, "chankit-child")
 
@@ -129,6 +107,10 @@ class Child:
         self.was_killed = True
         if self._process is not None:  # else the thread that starts it sees the flag
             self._process.kill()
+
+    def needs_this_thread(self) -> bool:
+        """Whether it cannot be seen off while the caller waits, as in a handler of its log."""
+        return threading.current_thread() in (self._watch, self._listener)
 
     def death(self) -> ProcessDied:
         """Once it has exited."""
@@ -166,11 +148,11 @@ class Child:
 
     def _run(self, theirs: socket.socket) -> None:
         _living.add(self)
-        self._process = process = _start_process(theirs.fileno(), self._environment)
+        self._process = process = _start_process(theirs.fileno(), self._environment, self._path)
         self.pid = process.pid
         try:
-            listener = Daemon(self._listen, "chankit-child-line", self._book_seats())
-            listener.start()
+            self._listener = Daemon(self._listen, "chankit-child-line", self._book_seats())
+            self._listener.start()
         except BaseException:
             process.kill()
             _reap(process)
@@ -181,7 +163,7 @@ class Child:
         _reap(process)
         with suppress(OSError):  # ends the line, although a fork of either side may have a copy
             theirs.shutdown(socket.SHUT_RDWR)
-        listener.join()
+        self._listener.join()
 
     def _book_seats(self) -> dict[int, int]:
         if not self._luggage:
@@ -231,7 +213,9 @@ class Child:
                 self.messages.send(contents)
 
 
-def _start_process(handle: int, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+def _start_process(
+    handle: int, environment: Mapping[str, str], path: list[str]
+) -> subprocess.Popen[bytes]:
     options: dict[str, Any]
     if sys.platform == "win32":
         os.set_handle_inheritable(handle, True)
@@ -243,7 +227,6 @@ def _start_process(handle: int, environment: Mapping[str, str]) -> subprocess.Po
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         options = {"pass_fds": [handle]}
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    path = [entry for entry in sys.path if isinstance(entry, str)]
     command = [sys.executable, *flags, "-c", _PROGRAM, str(os.getpid()), str(handle), *path]
     with _not_forking:
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, **options)

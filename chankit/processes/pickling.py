@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 import cloudpickle
 
-from chankit.processes import arrays, definitions, memmaps
+from chankit._core.compiled import ChannelState
+from chankit.processes import arrays, definitions, imports, memmaps
 from chankit.processes.definitions import Reduced
 
 if TYPE_CHECKING:
@@ -61,12 +62,18 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(obj),)
         if issubclass(kind, arrays.array_type()):
             return self.reduce_array(obj)
+        if kind is ChannelState:
+            raise TypeError(
+                f"cannot pickle {obj}, which joins the threads and coroutines of one process: "
+                "between processes, use a ProcessChannel"
+            )
         return self.reduce_other(obj)
 
     def reduce_definition(self, obj: Any) -> Any:
         reduced = super().reducer_override(obj)
-        is_copied = reduced is not NotImplemented and len(reduced) == 6
-        return definitions.copy_of(obj, reduced) if is_copied else reduced
+        if reduced is NotImplemented:
+            return imports.by_name(obj)
+        return definitions.copy_of(obj, reduced) if len(reduced) == 6 else reduced
 
     def reduce_array(self, array: Any) -> Any:
         if type(array) is not arrays.array_type():
@@ -99,7 +106,7 @@ class ItemPickler(Pickler):
         if type(obj) is FunctionType or obj.__module__ == "builtins":
             return super().reduce_definition(obj)
         if definitions.is_importable(obj):
-            return NotImplemented
+            return imports.by_name(obj)
         return definitions.reference_to(obj, lambda cls: Pickler().dumps(cls))
 
 

@@ -18,7 +18,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from chankit import Pipeline, ProcessPool, spawn
 from chankit.processes import support
-from tests.processes.conftest import has_ended
+from tests.processes.conftest import has_ended, held_in
 from tests.processes.remote import die, present
 from tests.support import ROOT, run_python, until
 
@@ -60,16 +60,18 @@ def test_a_script_needs_no_guard_no_psutil_and_no_pgrep_and_may_be_run_from_anyw
 
 def test_a_pools_workers_are_all_as_the_parent_was_when_it_made_the_pool(monkeypatch, tmp_path):
     def look():
-        return os.environ.get("COLOUR"), os.getcwd(), logging.getLogger("tests.early").level
+        level = logging.getLogger("tests.early").level
+        return os.environ.get("COLOUR"), os.getcwd(), sys.path[0], level
 
     with monkeypatch.context() as patch:
         patch.setenv("COLOUR", "red")
         patch.chdir(tmp_path)
+        patch.syspath_prepend(tmp_path)
         patch.setattr(logging.getLogger("tests.early"), "level", 7)
         pool = ProcessPool(1)
     with pool:
         first, _, second = (pool.submit(fn) for fn in (look, die, look))
-    assert first.result() == second.result() == ("red", str(tmp_path), 7)
+    assert first.result() == second.result() == ("red", str(tmp_path), str(tmp_path), 7)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +130,51 @@ def test_ctrl_c_is_ignored_from_the_first_instant():
         assert process.communicate(timeout=90) == ("0 1\n", "")
 
 
+@pytest.mark.parametrize("how", ["subprocess", "fork"])
+def test_ctrl_c_ends_the_programs_that_a_child_has_started(tmp_path, how):
+    source = """
+        import os, pathlib, subprocess, sys
+        from chankit import spawn
+        from tests.processes.remote import hold
+
+        def work(folder, how):
+            if how == "subprocess":
+                subprocess.run(["sh", "-c", ": > $$.pid; exec sleep 1000"], cwd=folder)
+            elif not os.fork():
+                hold(folder)
+            os.wait()
+
+        spawn(work, pathlib.Path(sys.argv[1]), sys.argv[2]).result()
+    """
+    with in_a_terminal(source, tmp_path, how) as process:
+        pid = held_in(tmp_path)
+        os.killpg(process.pid, signal.SIGINT)
+        until(lambda: has_ended(pid))
+
+
+def test_a_child_hands_on_its_parents_wish_to_ignore_ctrl_c():
+    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        assert spawn(signal.getsignal, signal.SIGINT).result(timeout=30) == signal.SIG_IGN
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_is_ignored_to_the_last_instant(capfd):
+    def work():
+        press, number, write = signal.raise_signal, signal.SIGINT, os.write
+
+        class Last:
+            def __del__(self):
+                press(number)
+                write(1, b"survived")
+
+        sys.last = Last()
+
+    spawn(work).result(timeout=30)
+    assert capfd.readouterr().out == "survived"
+
+
 # Their end.
 
 
@@ -164,6 +211,17 @@ def test_nothing_is_left_of_a_program_that_is_killed(tmp_path, how):
         else:
             os.killpg(process.pid, signal.SIGKILL if how == "the whole group" else signal.SIGHUP)
         until(lambda: all(map(has_ended, present(tmp_path))))
+
+
+@pytest.mark.parametrize("status", [3, None], ids=["exits", "returns"])
+def test_a_fork_of_a_call_does_not_answer_for_it(pool, status):
+    def fork():
+        if pid := os.fork():
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        return sys.exit(status) if status else "the fork's answer"
+
+    assert spawn(fork).result(timeout=30) == (status or 0)
+    assert pool.submit(fork).result(timeout=30) == (status or 0)
 
 
 def test_open_pools_bare_tasks_and_their_runs_do_not_keep_a_program_alive(program, tmp_path):
@@ -277,6 +335,7 @@ def test_a_record_is_handled_whole_before_its_call_is_done(pool, caplog):
     until(lambda: seen)
     ((record,),) = seen
     assert (record.name, record.process, record.funcName) == ("tests.work", call.result(), "work")
+    assert record.processName == f"chankit-{record.process}"
     assert (record.getMessage(), record.shape) == (str(threading.Lock), (1, 2))
     assert "lock" in record.lock and "KeyError: 'key'" in caplog.text
 
