@@ -7,7 +7,7 @@ from chankit.pipeline.engine.origin import ONE, Origin
 from chankit.pipeline.engine.worker import Worker
 from chankit.tasks.cancellation import is_cancellation, shielded
 
-_OVER_WHAT_EXISTS: Final = type(iter([])), type(iter(()))
+_OVER_WHAT_EXISTS: Final[tuple[type, ...]] = type(iter([])), type(iter(()))
 
 
 async def give_each(
@@ -59,7 +59,7 @@ async def give_each(
 
 
 def _abandon_rest(iterator: Any, made_of: Any, weight: int, worker: Worker) -> None:
-    """Note the pieces that exist. Those yet to be made are still in the input, with its `weight`."""
+    """Note the pieces that exist. Those yet to be made are in the input, with its `weight`."""
     if worker.station.wiring.leftovers is None:
         return
     if type(iterator) in _OVER_WHAT_EXISTS:
