@@ -437,10 +437,13 @@ class Batcher(Generic[T, R]):
         return bool(batch)
 
     async def _answer(self, batch: list[_Request[T, R]]) -> None:
-        requests_before = self._cancel_requests()
+        requests_before, may_halve = self._cancel_requests(), self._isolate and len(batch) > 1
         try:
             returned = self._fn([request.item for request in batch])
-            results = self._checked(await returned if self._loop else returned, len(batch))
+            returned = await returned if self._loop else returned
+            # A tuple of whole outputs, halved until its length fits, would pass for the results.
+            may_halve = may_halve and not isinstance(returned, tuple)
+            results = self._checked(returned, len(batch))
         except BaseException as error:
             if self._ends_the_worker(error, requests_before):
                 raise
@@ -450,7 +453,7 @@ class Batcher(Generic[T, R]):
                 request.reply.set_result(result)
             return await self._pause()
         # Outside the `except`, so that the halves' exceptions do not get this one as their context.
-        if self._isolate and len(batch) > 1 and isinstance(failure, Exception):
+        if may_halve and isinstance(failure, Exception):
             del failure  # its frames may hold the very memory that the batch ran out of
             await self._pause()
             await self._answer(batch[: len(batch) // 2])
@@ -497,7 +500,10 @@ class Batcher(Generic[T, R]):
             raise TypeError(f"{self._name} must return a sequence, not a {kind.__name__}")
         results = list(returned)
         if len(results) != count:
-            raise ValueError(f"{self._name} returned {len(results)} results for {count} requests")
+            fault = f"{self._name} returned {len(results)} results for {count} requests"
+            if isinstance(returned, tuple):
+                fault += ": for several outputs, return list(zip(*outputs))"
+            raise ValueError(fault)
         return results
 
 

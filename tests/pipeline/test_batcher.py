@@ -207,6 +207,13 @@ def test_results_that_do_not_fit_fail_the_whole_batch(fn, error, words):
             reply.result()
 
 
+@simulated
+def test_isolating_does_not_halve_a_batch_until_two_outputs_pass_for_its_results():
+    with Batcher(lambda items: (items, items), 4, timeout=None, isolate=True) as batcher:
+        replies = [batcher.submit(n) for n in range(4)]
+    assert all("list(zip(*outputs))" in str(reply.exception()) for reply in replies)
+
+
 @both_kinds
 @simulated
 def test_isolating_fails_only_the_bad_request(kind):

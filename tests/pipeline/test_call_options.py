@@ -261,6 +261,7 @@ def test_a_pool_of_threads_sees_the_callers_context():
         {"timeout": 0},
         {"rate": float("nan")},
         {"resource": threading.Lock()},
+        {"resource": contextmanager(lambda: (yield))()},
         {"resource": nullcontext, "executor": ThreadPoolExecutor()},
         {"rng": 7},
     ],

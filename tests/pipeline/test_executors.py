@@ -310,10 +310,15 @@ def test_leaving_early_does_not_wait_for_calls_that_are_queued(pool, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_pool_that_is_shut_down_ends_the_run_with_an_error():
-    (pool := ProcessPool(1)).shutdown()
-    items, error = drain(Pipeline([1]).map(abs, executor=pool))
-    assert (items, type(error)) == ([], RuntimeError) and "shutdown" in str(error)
+@pytest.mark.parametrize("kind", [ProcessPool, ThreadPoolExecutor])
+def test_a_pool_that_is_shut_down_ends_the_run_and_blames_no_item(kind):
+    (pool := kind(1)).shutdown()
+    for pipeline in (
+        Pipeline([1, 2]).map(abs, executor=pool, retries=1),
+        Pipeline.indexed([1, 2], on_error="replace", executor=pool),
+    ):
+        with pytest.raises(RuntimeError, match="shutdown"):
+            pipeline.drain(errors=pytest.fail)
 
 
 def test_a_stages_function_may_hold_a_channel(pools):

@@ -31,10 +31,11 @@ def test_a_late_batch_comes_once_though_the_reader_that_asks_is_interrupted(coll
     def scenario(point):
         source, seen = Channel(), []
         with Pipeline(source).batch(9, timeout=0, collate=collate).run() as run:
+            items = iter(run)  # kept, since Python ignores a Ctrl-C in its finalizer
             source.send("late")
             until(lambda: "a reader of batch" in dump())
             with suppress(KeyboardInterrupt), interrupted_at(point, ctrl_c) as struck:
-                seen.extend(itertools.islice(run, 1))
+                seen.extend(itertools.islice(items, 1))
             seen = seen or [run.recv(timeout=10)]
             source.close()
             assert [*seen, *run] == [["late"]]

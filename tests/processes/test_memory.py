@@ -59,10 +59,12 @@ def test_memory_and_descriptors_are_flat_at_ten_times_the_items():
             later_descriptors, later_shared = trade(1000)
             # The interpreter's cache of attributes keeps some hundreds of their names.
             (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
-            grown, _ = tracemalloc.get_traced_memory()
+            gc.collect()  # which empties the interpreter's lists of free tuples
+            # The watcher holds about this much for a moment, while it reads /proc.
+            until(lambda: tracemalloc.get_traced_memory()[0] < 10_000)
         finally:
             tracemalloc.stop()
-    assert later_descriptors == descriptors and grown < 10_000
+    assert later_descriptors == descriptors
     assert later_shared < shared + 4 * ARRAY.nbytes  # a race may have a few more in use at once
 
 

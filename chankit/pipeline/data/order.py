@@ -58,5 +58,5 @@ def _mixed(words: Words) -> Words:
     """SplitMix64's finalizer: one to one, and each bit affects every other."""
     words = (words ^ words >> 30) * 0xBF58476D1CE4E5B9
     words = (words ^ words >> 27) * 0x94D049BB133111EB
-    words ^= words >> 31
-    return words
+    mixed: Words = words ^ words >> 31
+    return mixed

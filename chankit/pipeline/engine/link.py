@@ -79,13 +79,17 @@ class Link:
     def unpack(self, message: Any) -> tuple[Any, Origin]:
         return (message, ONE) if self.bare else message
 
-    def put(self, item: Any, origin: Origin) -> bool:
-        """Send from inside a step of its own channel, if that needs no waiting. Return whether."""
-        if sent := bool(self._state.send_some([item if self.bare else (item, origin)], 0)):
-            self.items += 1
-            if self.recorded:
-                self.record(origin.weight)
-        return sent
+    def put(self, item: Any, origin: Origin, receipt: list[int]) -> None:
+        """Send from inside a step of its own channel, if that needs no waiting.
+
+        `receipt` gets how many went, for the sender to `count`. Ctrl-C could lose a return value.
+        """
+        receipt += map(self._state.send_some, [[item if self.bare else (item, origin)]], [0])
+
+    def count(self, origin: Origin) -> None:
+        self.items += 1
+        if self.recorded:
+            self.record(origin.weight)
 
     def stock(self, messages: list[Any]) -> int:
         """For `refill`: put them in the empty buffer. Return how many: none if the run is left."""

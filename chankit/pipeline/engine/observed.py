@@ -17,7 +17,8 @@ class ObservedState(ChannelState):
     """The methods are transitions.
 
     Attributes:
-        when_asked: if set, it is called once, in a step, when a reader finds nothing to receive.
+        when_asked: if set, it is called, in a step, when a reader finds nothing to receive. If
+            Ctrl-C cuts that short, the next reader calls it again.
         unpacks: whether readers get items without their origins.
         latest: if so, the origin of the last that one has got.
     """
@@ -33,8 +34,8 @@ class ObservedState(ChannelState):
 
     def ask(self) -> None:
         if self.when_asked is not None and not self.size():
-            answer, self.when_asked = self.when_asked, None
-            answer()
+            self.when_asked()
+            self.when_asked = None
 
     def can_recv(self) -> bool:
         self.ask()

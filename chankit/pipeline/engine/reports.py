@@ -10,11 +10,11 @@ from chankit.pipeline.engine.options import call_plain
 
 
 async def report(
-    failure: Failure, errors: Any, send: Callable[[Any, Any], Awaitable[None]]
+    failure: Failure, unit: str, errors: Any, send: Callable[[Any, Any], Awaitable[None]]
 ) -> BaseException | None:
     """Return the failure's own error if a channel refuses it. A function's exception comes out."""
     if errors is None:
-        where = "" if failure.position is None else f" at position {failure.position}"
+        where = "" if failure.position is None else f" at {unit} {failure.position}"
         text = f"pipeline stage {failure.stage!r} failed{where}, and went on: {failure.error!r}"
         # `warn` would remember each text for good, and leave out the next epoch's like failure.
         warnings.warn_explicit(printable(text), RuntimeWarning, __file__, 0, __name__)

@@ -176,8 +176,9 @@ class Worker(Tally):
             raise self._doom(item, origin, self._blame(self._as_fatal(error), where))
         failure = Failure(station.name, item, self._blame(error, where))
         failure.position = origin.index
+        unit = "index" if station.loads else "position"
         try:
-            refusal = await reports.report(failure, wiring.options.errors, self.send)
+            refusal = await reports.report(failure, unit, wiring.options.errors, self.send)
         except BaseException as interruption:
             self.stop_if_asked(item, origin, interruption)
             refusal = interruption

@@ -12,7 +12,7 @@ from typing import Any
 from chankit.pipeline.engine.failures import Fatal
 from chankit.pipeline.engine.wiring import Station
 from chankit.pipeline.executors.routine import opened_with
-from chankit.pipeline.executors.work import Remote, Work, waited_out
+from chankit.pipeline.executors.work import Remote, Work, submitted, waited_out
 from chankit.processes.functions import Resident
 from chankit.processes.future import PoolFuture
 from chankit.processes.pool import ProcessPool
@@ -58,7 +58,7 @@ def _remote(
     pool: ProcessPool, resident: Resident, work: Work, wait: Callable[[PoolFuture[Any]], object]
 ) -> Remote:
     def call(item: Any, began: Callable[[], object] | None = None) -> Any:
-        future = pool._queue(resident, item, began)
+        future = submitted(pool._queue, resident, item, began)
         try:
             wait(future)
             return future.result()

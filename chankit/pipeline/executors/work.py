@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from chankit._core.caller import shielded
 from chankit._core.futures import latch_of
+from chankit.pipeline.engine.failures import Fatal
+
+F = TypeVar("F", bound=Future[Any])
 
 
 class Work(NamedTuple):
@@ -26,11 +29,21 @@ class Remote(Protocol):
 
 def remote_by(submit: Callable[[Any], Future[Any]]) -> Remote:
     def call(item: Any, began: Callable[[], object] = tuple) -> Any:
-        future = submit(item)
+        future = submitted(submit, item)
         began()
         return waited_out(future).result()
 
     return call
+
+
+def submitted(submit: Callable[..., F], *args: object) -> F:
+    """An executor that has been shut down is no fault of the item's, and would refuse them all."""
+    try:
+        return submit(*args)
+    except RuntimeError as refusal:
+        if "shutdown" in str(refusal):  # executors have no other sign of it
+            raise Fatal(refusal) from None
+        raise
 
 
 def waited_out(future: Future[Any]) -> Future[Any]:

@@ -118,6 +118,7 @@ class _Gathered(Selectable):
         self.origins: list[Origin] = []
         self.spilled: list[tuple[Any, Origin]] = []
         self.is_late = False
+        self._receipt: list[int] = []
 
     def add(self, item: Any, origin: Origin) -> None:
         self.items.append(item)
@@ -143,6 +144,8 @@ class _Gathered(Selectable):
                 del outcome
         finally:
             output.run(output.offer, None)
+            if self._receipt and self._receipt.pop():
+                worker.outbox.count(joined(self.cut()[1]))
 
     def _add_if_on_offer(self, item: Any, origin: Origin) -> None:
         if self._asked.is_set:
@@ -151,9 +154,10 @@ class _Gathered(Selectable):
             self.add(item, origin)
 
     def _answer(self) -> None:
-        if self._leaves_by_itself and self._worker.outbox.put(self.items, joined(self.origins)):
-            self.cut()
+        """Safe to repeat. If Ctrl-C comes between its two parts, the worker sends the batch."""
         self._asked.set()
+        if self._leaves_by_itself and not self._receipt:
+            self._worker.outbox.put(self.items, joined(self.origins), self._receipt)
 
     def _port(self) -> Port:
         return self._asked.port()

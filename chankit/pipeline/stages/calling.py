@@ -11,11 +11,12 @@ import math
 import numbers
 import random
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import CoroutineType
 from typing import Any
 
-from chankit._core.errors import checked_count, checked_flag, checked_timeout
+from chankit._core.errors import annotate, checked_count, checked_flag, checked_timeout
 from chankit.channels.channel import Channel
 from chankit.pipeline.data.seeds import Key
 from chankit.pipeline.engine.failures import Fatal, refuse
@@ -54,9 +55,10 @@ class CallOptions:
                 raise ValueError(f"{name} must be more than 0, not {value}")
         self.timeout = checked_timeout(self.timeout)
         if self.resource is not None:
-            check_callable(
-                self.resource, "resource, which makes a context manager for each worker,"
-            )
+            what = "resource, which makes a context manager for each worker,"
+            check_callable(self.resource, what)
+            if isinstance(self.resource, AbstractContextManager):  # an SQLite connection is both
+                raise TypeError(f"{what} is already one: write resource=lambda: ...")
         checked_flag(self.rng, "rng")
 
 
@@ -124,7 +126,7 @@ class Caller:
         if error is None:
             result, error = await self._attempt(item, key)
         delay = options.backoff
-        for _ in range(options.retries):
+        for attempt in range(2, options.retries + 2):
             if not isinstance(error, options.retry_on) or isinstance(error, Fatal):
                 break
             try:
@@ -134,6 +136,8 @@ class Caller:
             delay *= 2
             self._worker.retried += 1
             result, error = await self._attempt(item, key)
+            if attempt > options.retries and isinstance(error, Exception):
+                annotate(error, f"on the last of {attempt} attempts")
         return result, error
 
     async def _attempt(self, item: Any, key: Key) -> Answer:
