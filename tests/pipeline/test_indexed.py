@@ -196,7 +196,7 @@ def test_a_replaced_sample_keeps_ranks_in_step(pool):
     assert [a == b for a, b in enumerate(whole)].count(False) == 2
     assert totals(run) == (12, 12, len(failures), 0, 0)
     assert {each.position for each in failures} == {2, 5}
-    with pytest.warns(RuntimeWarning, match="position [25]"):
+    with pytest.warns(RuntimeWarning, match="index [25]"):
         assert [list(load(shard=(r, 2), executor=pool)) for r in (0, 1)] == [
             whole[::2],
             whole[1::2],

@@ -14,7 +14,7 @@ from chankit.pipeline.executors.routine import Request
 from chankit.processes import errors
 
 MOST_SAMPLES: Final = 128
-_SECONDS: Final = 0.01
+_SECONDS: Final = 0.05
 _BYTES: Final = 8 << 20
 
 # The results up to the first failure, that failure, and how many samples would suit a chunk.
