@@ -17,13 +17,21 @@ if TYPE_CHECKING:
 
 
 class RingPort(Port):
-    __slots__ = ()
+    __slots__ = ("_changes",)
 
     monitor: ProcessState
 
     @property
     def external(self) -> bool:  # type: ignore[override]
         return self.monitor.is_shared()  # which it may become during the wait
+
+    def ready(self) -> bool:
+        self._changes = self.monitor.ring.changes()
+        can_act = self.monitor.can_send if self.sends else self.monitor.can_recv
+        return can_act() or self.monitor.is_closed()
+
+    def has_stirred(self) -> bool:
+        return self._changes != self.monitor.ring.changes()
 
     def act(self, accept: Callable[[Any], bool] | None) -> Any:
         """The ring's transition."""
@@ -52,9 +60,6 @@ class SendPort(RingPort):
         parcel, self._parcel = self._parcel, None
         return parcel
 
-    def ready(self) -> bool:
-        return self.monitor.can_send() or self.monitor.is_closed()
-
     def act(self, accept: Callable[[Any], bool] | None) -> Any:
         assert self._parcel is not None
         return self.monitor.ring.put(self._parcel, accept)
@@ -67,9 +72,6 @@ class SealedPort(RingPort):
 
     def __init__(self, state: ProcessState) -> None:
         super().__init__(state, state.receivers)
-
-    def ready(self) -> bool:
-        return self.monitor.can_recv() or self.monitor.is_closed()
 
     def act(self, accept: Callable[[Any], bool] | None) -> Any:
         return self.monitor.ring.take(accept)

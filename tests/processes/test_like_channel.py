@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import settings
 
-from chankit import Channel, ProcessChannel
+from chankit import Channel, ProcessChannel, Received, select
 from tests.channels import test_asyncio, test_channel, test_linearizability, test_model, test_stress
 from tests.channels.waits import entries
 from tests.core import test_interruption
@@ -83,6 +83,16 @@ def test_asyncio_cancellation_neither_loses_nor_repeats():
 @pytest.mark.timeout(600)
 def test_histories_are_linearizable(seeds):
     for seed in seeds:
-        assert test_linearizability.explainable(
-            *test_linearizability.record_history(seed, of_either_kind)
-        )
+        capacities, history = test_linearizability.record_history(seed, of_either_kind)
+        assert test_linearizability.explainable(capacities, history), (seed, capacities, history)
+
+
+def test_a_select_does_not_time_out_between_two_cases_of_which_one_is_always_ready(monkeypatch):
+    def fill_after_looking():
+        monkeypatch.undo()
+        state.ring.put(state.courier.pack("theirs"))  # as another process would
+        return False
+
+    state = (channel := ProcessChannel(1))._state
+    monkeypatch.setattr(state, "can_recv", fill_after_looking)
+    assert select(channel.sending("ours"), channel, timeout=0) == Received(1, "theirs")

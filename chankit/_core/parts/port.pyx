@@ -2,7 +2,8 @@
 
 - A port serves one call. It is also that call's entry in the thing's queue.
 - `ready`, `attempt` and `join` are transitions: the caller holds the monitor.
-- While the monitor is held, a port may stop being ready but cannot start, unless it is `volatile`.
+- While the monitor is held, a port may stop being ready but cannot start, unless it is `volatile`
+  or says that it `has_stirred`.
 - A result is the received item, `None` for a send, or a `Shut`.
 """
 
@@ -43,6 +44,10 @@ cdef class Port(Entry):
 
     cpdef bint ready(self) except -1:
         raise NotImplementedError
+
+    cpdef bint has_stirred(self) except -1:
+        """Whether it may have been ready at some instant since `ready` was last asked."""
+        return False
 
     cpdef object attempt(self):
         """Act if that needs no waiting, and return the result. Else return `BLOCKED`."""

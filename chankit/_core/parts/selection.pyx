@@ -2,7 +2,8 @@
 
 - A select looks at its cases, and joins their queues, with all their monitors held. A port can then
   stop being ready, because the waiter opposite is claimed elsewhere, but none can start. So if no
-  attempt succeeds, none was ready at the last instant. Volatile ports have the last word.
+  attempt succeeds, none was ready at the last instant. It looks again if another process has
+  changed a port meanwhile, and volatile ports have the last word.
 - It takes the locks in order of address, so that two selects seldom stand in each other's way. But
   order alone would not do, since a callback that holds one lock may want any other. So it never
   sleeps on a lock while it holds one.
@@ -81,11 +82,15 @@ cdef class Selection(Operation):
         error = None
         self.lock_all()
         try:
-            for port in self.ports:
-                monitor = (<Port>port).monitor
-                monitor.refresh()
-                departed = monitor.hand_on_departed(departed)
-            return self.do_a_ready_case(strand) or self.wait_for_all(strand, waits, rivals)
+            while True:
+                for port in self.ports:
+                    monitor = (<Port>port).monitor
+                    monitor.refresh()
+                    departed = monitor.hand_on_departed(departed)
+                if self.do_a_ready_case(strand):
+                    return True
+                if not self.any_has_stirred():
+                    return self.wait_for_all(strand, waits, rivals)
         finally:
             for port in self.ports:
                 monitor = (<Port>port).monitor
@@ -138,6 +143,12 @@ cdef class Selection(Operation):
                 return True
             count -= 1
             memmove(ready + index, ready + index + 1, (count - index) * sizeof(PyObject *))
+        return False
+
+    cdef bint any_has_stirred(self) except -1:
+        for port in self.ports:
+            if (<Port>port).has_stirred():
+                return True
         return False
 
     cdef bint wait_for_all(self, StrandBase strand, bint waits, list rivals) except -1:

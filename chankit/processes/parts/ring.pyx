@@ -136,6 +136,11 @@ cdef class Ring(Seating):
     def size(self):
         return self.used() + system.load(&self.control.returned_count)
 
+    def changes(self):
+        """A count that rises with every send and receive, and with the close."""
+        cdef int64_t head = system.load(&self.control.receiving.count)
+        return head + system.load(&self.control.sending.count) + self.is_closed()
+
     @property
     def dropped(self):
         return system.load(&self.control.drops)
