@@ -47,7 +47,10 @@ def publish(module: str, rows: list[Row]) -> None:
     has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
     section = module if has_gil else f"{module}, free-threaded"
     start, end = f"<!-- {section} -->\n", f"<!-- /{section} -->"
-    old, new = f"{re.escape(start)}.*?{re.escape(end)}", f"{start}\n{table(rows)}\n\n{end}"
+    old, new = (
+        f"{re.escape(start)}.*?{re.escape(end)}",
+        f"{start}\n{table(rows, targets=False)}\n\n{end}",
+    )
     text = re.sub(old, lambda _: new, PAGE.read_text(encoding="utf-8"), flags=re.DOTALL)
     PAGE.write_text(text, encoding="utf-8")
     draw(text, ROOT / "docs" / "images" / "ratios.svg")

@@ -1,8 +1,9 @@
-"""The photo demo, beside the loops that one would write without a pipeline."""
+"""The photo demo, beside the programs that one would write without a pipeline."""
 
 import statistics
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -37,8 +38,9 @@ def with_kernels(grey):
 def photos():
     """scikit-image's photos, three times over, are decoded, filtered and saved as PNG files.
 
-    The loops read and write with the demo's own functions, one photo at a time, and filter with
-    SciPy or with the demo's kernels. Compiling is not timed. Every saved file is checked.
+    The peers read and write with the demo's own functions, and filter with SciPy or with the demo's
+    kernels. Only the thread pool uses every core, as the demo does. Compiling is not timed. Every
+    saved file is checked.
     """
     with tempfile.TemporaryDirectory() as folder:
         plans = (photo_files.plan(None, Path(folder, str(copy))) for copy in range(COPIES))
@@ -48,10 +50,17 @@ def photos():
             path: with_scipy(photo_files.read_grey(path, photo_edges.SIZE)) for path in sources
         }
 
+        def convert(edges, photo):
+            grey = photo_files.read_grey(photo.source, photo_edges.SIZE)
+            photo_files.write_png(edges(grey), photo.target)
+
         def loop(edges):
             for photo in todo:
-                grey = photo_files.read_grey(photo.source, photo_edges.SIZE)
-                photo_files.write_png(edges(grey), photo.target)
+                convert(edges, photo)
+
+        def on_a_pool():
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(partial(convert, with_scipy), todo))
 
         def check(_):
             for photo in todo:
@@ -62,6 +71,7 @@ def photos():
             return True
 
         loops = {
+            "SciPy on a thread pool": on_a_pool,
             "a plain loop with SciPy": partial(loop, with_scipy),
             "a plain loop with the same kernels": partial(loop, with_kernels),
         }

@@ -89,10 +89,12 @@ def figure(
     return Row(work, "", value, value, value, at_most=at_most, unit=f" {unit}", note=note)
 
 
-def table(rows: Iterable[Row]) -> str:
-    """The rows as a Markdown table."""
+def table(rows: Iterable[Row], targets: bool = True) -> str:
+    """The rows as a Markdown table. The manual's has no `targets`."""
     lines = [["work", "against", "result", "spread", "target", "note"], ["---"] * 6]
     lines += [row.cells() for row in rows]
+    if not targets:
+        lines = [[*first, note] for *first, _, note in lines]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -1,11 +1,13 @@
 """Pipelines beside threads and queues wired by hand, streamable, SPDL and PyTorch's DataLoader."""
 
 import importlib.util
+import itertools
 import os
 import queue
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +16,6 @@ from pathlib import Path
 from benchmarks.harness import Row, figure, interleave, main, ratio
 from chankit import Pipeline, stack
 
-NO_OPS = 20_000
 WORKERS = 2
 BATCH = 16
 
@@ -32,19 +33,15 @@ def same(item):
     return item
 
 
-def no_ops_chankit(count: int) -> int:
-    return sum(Pipeline(range(count)).map(same).map(same).map(same))
+def no_ops_chankit(source: Iterator[int]) -> Iterable[int]:
+    return Pipeline(source).map(same).map(same).map(same)
 
 
-def no_ops_from_generator(count: int) -> int:
-    return sum(Pipeline(item for item in range(count)).map(same).map(same).map(same))
-
-
-def no_ops_by_hand(count: int) -> int:
+def no_ops_by_hand(source: Iterator[int]) -> Iterator[int]:
     queues = [queue.Queue(32) for _ in range(4)]
 
     def feed():
-        for item in range(count):
+        for item in source:
             queues[0].put(item)
         queues[0].put(None)
 
@@ -57,78 +54,86 @@ def no_ops_by_hand(count: int) -> int:
     threads.append(threading.Thread(target=feed))
     for thread in threads:
         thread.start()
-    total = sum(iter(queues[3].get, None))
+    yield from iter(queues[3].get, None)
     for thread in threads:
         thread.join()
-    return total
 
 
-def no_ops_streamable(count: int) -> int:
+def no_ops_streamable(source: Iterator[int]) -> Iterable[int]:
     from streamable import stream
 
-    items = stream(range(count))
+    items = stream(source)
     for _ in range(3):
         items = items.map(same, concurrency=2)
-    return sum(items)
+    return items
 
 
-def no_ops_spdl(count: int) -> int:
+def no_ops_spdl(source: Iterator[int]) -> Iterator[int]:
     from spdl.pipeline import PipelineBuilder
 
-    builder = PipelineBuilder().add_source(range(count)).pipe(same).pipe(same).pipe(same)
+    builder = PipelineBuilder().add_source(source).pipe(same).pipe(same).pipe(same)
     pipeline = builder.add_sink(32).build(num_threads=3)
     with pipeline.auto_stop():
-        return sum(pipeline)
+        yield from pipeline
 
 
 def no_ops() -> Iterator[Row]:
-    """Integers through three stages that do nothing, each stage off the consumer's thread.
+    """Integers from a generator, through three stages that do nothing, each on its own threads.
 
-    Times are per item and include starting and stopping. The queues hold 32, as chankit's channels
-    do. streamable gets `concurrency=2`, the least at which it uses threads: at 1 it is a chain of
-    generators. The slow peers get fewer items. chankit reads a `range` or a list without a thread,
-    so the last row gives it a generator, which needs one.
+    The queues hold 32, as chankit's channels do. streamable gets `concurrency=2`, the least at
+    which it uses threads: at 1 it is a chain of generators.
     """
-    work, by_hand = "three no-op stages, per item", "threads and queue.Queue"
-    yield per_item(work, no_ops_chankit, by_hand, no_ops_by_hand, NO_OPS, target=2)
+    yield per_item("threads and queue.Queue", no_ops_by_hand, 20_000, target=4, rounds=11)
     for peer, run, count, rounds in [
-        ("streamable", no_ops_streamable, 3_000, 11),
-        ("SPDL", no_ops_spdl, 1_000, 3),
+        ("streamable", no_ops_streamable, 5_000, 7),
+        ("SPDL", no_ops_spdl, 3_000, 3),
     ]:
         if installed(peer.lower()):
-            yield per_item(work, no_ops_chankit, peer, run, count, target=10, rounds=rounds)
+            yield per_item(peer, run, count, target=10, rounds=rounds)
         else:
-            yield missing(work, peer)
-    work += ", from a generator"
-    yield per_item(work, no_ops_from_generator, by_hand, no_ops_by_hand, NO_OPS, target=4)
+            yield missing("three no-op stages", peer)
 
 
-def per_item(
-    work: str,
-    ours: Callable[[int], int],
-    peer: str,
-    theirs: Callable[[int], int],
-    their_count: int,
-    target: float | None = None,
-    rounds: int = 11,
-) -> Row:
-    """Only two take turns, so that each pair of rounds meets the same drift in speed."""
-    runs = {"chankit": (ours, NO_OPS), peer: (theirs, their_count)}
-    seconds = interleave(
-        {name: lambda run=run, n=n: (run(n), n) for name, (run, n) in runs.items()},
-        lambda result: result[0] == sum(range(result[1])),
-        rounds,
-    )
-    each = {name: [s / runs[name][1] for s in samples] for name, samples in seconds.items()}
-    note = " against ".join(f"{statistics.median(each[who]) * 1e6:.1f}" for who in runs) + " us"
-    return ratio(work, peer, each[peer], each["chankit"], at_least=target, note=note)
+def per_item(peer: str, theirs: Callable, count: int, target: float, rounds: int) -> Row:
+    """The clock runs from the first item to the last, so starting and stopping are left out.
+
+    Only two take turns, so that each pair of rounds meets the same drift in speed.
+    """
+    seconds: dict[Callable, list[float]] = {theirs: [], no_ops_chankit: []}
+
+    def turn(build: Callable) -> int:
+        items = iter(build(item for item in range(count)))
+        total, start = next(items), time.perf_counter()
+        total += sum(itertools.islice(items, count - 1))
+        seconds[build].append((time.perf_counter() - start) / (count - 1))
+        return total + sum(items)
+
+    turns = {peer: lambda: turn(theirs), "chankit": lambda: turn(no_ops_chankit)}
+    interleave(turns, sum(range(count)).__eq__, rounds)
+    their_times, our_times = (times[1:] for times in seconds.values())  # the first round warms up
+    ours, others = (statistics.median(times) * 1e6 for times in (our_times, their_times))
+    work, note = f"three no-op stages, {count:,} items", f"{ours:.1f} against {others:.1f} µs"
+    return ratio(work, peer, their_times, our_times, at_least=target, note=note)
 
 
-def photos(count: int) -> list[Path]:
-    """An epoch of the JPEGs that scikit-image and scikit-learn ship, over and over."""
+def make_photos(count: int, folder: str) -> list[Path]:
+    """Distinct JPEGs of about ImageNet's size, each another part of a photo from a package."""
+    import numpy as np
+    from PIL import Image
+
     roots = [Path(importlib.util.find_spec(name).origin).parent for name in ("skimage", "sklearn")]
-    found = sorted([*roots[0].glob("data/*.jpg"), *roots[1].glob("datasets/images/*.jpg")])
-    return (found * count)[:count]
+    sources = sorted([*roots[0].glob("data/*.jpg"), *roots[1].glob("datasets/images/*.jpg")])
+    chance = np.random.default_rng(0)
+    for n, source in zip(range(count), itertools.cycle(sources)):
+        with Image.open(source) as photo:
+            margins = chance.uniform(0, 0.25, 4) * [1, 1, -1, -1] + [0, 0, 1, 1]
+            part = photo.convert("RGB").resize((500, 375), box=tuple(margins * (photo.size * 2)))
+            part.save(Path(folder, f"{n}.jpg"), quality=90)
+    return photos_in(folder)
+
+
+def photos_in(folder: str) -> list[Path]:
+    return sorted(Path(folder).iterdir())
 
 
 def load(path: Path):
@@ -179,36 +184,30 @@ def fingerprint(batches: Iterable) -> list[list[int]]:
 def jpegs() -> Iterator[Row]:
     """Decode, resize to 224 by 224 and batch JPEGs in order, with two workers.
 
-    All run the same Pillow function. A round is one whole epoch, so it includes starting the
-    workers, except for the DataLoader that keeps its own between epochs.
+    All run the same Pillow function, and a round is one epoch. The DataLoader keeps its processes
+    between epochs, while the others start their threads in each.
     """
-    yield from epochs_of(64, rounds=9, loader_target=1.2)
-    yield from epochs_of(192, rounds=5, loader_target=None)
+    with tempfile.TemporaryDirectory() as folder:
+        yield from epochs_of(make_photos(384, folder))
 
 
-def epochs_of(count: int, rounds: int, loader_target: float | None) -> Iterator[Row]:
-    work, paths = f"decode, resize and batch {count} JPEGs", photos(count)
+def epochs_of(paths: list[Path]) -> Iterator[Row]:
+    work = f"decode, resize and batch {(count := len(paths))} distinct JPEGs"
     expected = fingerprint(stack(map(load, paths[i : i + BATCH])) for i in range(0, count, BATCH))
     epochs: dict[str, Callable[[], Iterable]] = {"chankit": lambda: epoch_chankit(paths)}
     if installed("spdl"):
         epochs["SPDL"] = lambda: epoch_spdl(paths)
     if installed("torch"):
         persistent = epoch_torch(paths, persistent_workers=True)
-        epochs["DataLoader"] = lambda: epoch_torch(paths)
-        epochs["DataLoader, persistent workers"] = lambda: persistent
+        epochs["DataLoader"] = lambda: persistent
     seconds = interleave(
         {name: lambda epoch=epoch: fingerprint(epoch()) for name, epoch in epochs.items()},
         lambda result: result == expected,
-        rounds,
     )
     note = f"{count / statistics.median(seconds['chankit']):.0f} photos/s"
-    for name, target in {
-        "SPDL": 1,
-        "DataLoader": loader_target,
-        "DataLoader, persistent workers": None,
-    }.items():
+    for name in "SPDL", "DataLoader":
         if name in seconds:
-            yield ratio(work, name, seconds[name], seconds["chankit"], at_least=target, note=note)
+            yield ratio(work, name, seconds[name], seconds["chankit"], at_least=1, note=note)
         else:
             yield missing(work, name)
 
@@ -248,9 +247,13 @@ def memory() -> Iterator[Row]:
     thread, and each has a peak of its own, which a short run may not reach. Hence two rows.
     """
     work = "peak memory for JPEGs, ours over theirs"
-    epochs = "[fingerprint(epoch_{}(photos(64))) for _ in range(3)]"
+    epochs = "[fingerprint(epoch_{}(photos_in({!r}))) for _ in range(3)]"
     if installed("torch"):
-        ours, theirs = (peak_megabytes(epochs.format(who)) for who in ("chankit", "torch"))
+        with tempfile.TemporaryDirectory() as folder:
+            make_photos(64, folder)
+            ours, theirs = (
+                peak_megabytes(epochs.format(by, folder)) for by in ("chankit", "torch")
+            )
         note = f"{ours:.0f} against {theirs:.0f} MB"
         yield ratio(work, "DataLoader", [ours], [theirs], at_most=0.5, note=note)
     else:

@@ -9,14 +9,12 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
-from PIL import Image
 from torch.utils.data import DataLoader
 
 from benchmarks.harness import Row, interleave, main, ratio
-from benchmarks.pipeline import load, photos
+from benchmarks.pipeline import load, make_photos
 from chankit import Pipeline, ProcessPool, stack
 
 WORKERS = 2
@@ -53,16 +51,8 @@ class Small(Samples):
 
 
 class Jpegs(Samples):
-    """Each file is another part of a photo, at about the size of ImageNet's."""
-
     def __init__(self, length: int, folder: str) -> None:
-        self.length, self.paths = length, [Path(folder, f"{n}.jpg") for n in range(length)]
-        chance = np.random.default_rng(0)
-        for path, source in zip(self.paths, photos(length), strict=True):
-            with Image.open(source) as photo:
-                margins = chance.uniform(0, 0.25, 4) * [1, 1, -1, -1] + [0, 0, 1, 1]
-                part = tuple(margins * (photo.size * 2))
-                photo.convert("RGB").resize((500, 375), box=part).save(path, quality=90)
+        self.length, self.paths = length, make_photos(length, folder)
 
     def image(self, index: int) -> np.ndarray:
         return load(self.paths[index])
