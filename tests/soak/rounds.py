@@ -1,39 +1,19 @@
-"""Random pipelines, selects, cancellations, worker deaths and Ctrl-C, for a long time.
-
-`python -m tests.soak [seconds [seed [kills]]]`. After those seconds come the SIGKILLs of
-`tests.processes.kills`. Every item must be accounted for, and threads, descriptors and memory must
-stay flat under a cap on memory. A round that hangs dumps all stacks and fails.
-"""
+"""Short, random programs. Each checks its own accounts, and returns how many items it moved."""
 
 import asyncio
-import faulthandler
-import gc
 import itertools
-import multiprocessing
 import os
-import random
-import resource
 import signal
 import sys
 import threading
-import time
-from collections import Counter
 from contextlib import suppress
 
 import numpy as np
-import psutil
 
-from chankit import Channel, Group, Pipeline, Received, Sent, aselect, go, select, sleep, stack
+from chankit import Channel, Group, Pipeline, Received, Sent, aselect, select, sleep, stack
 from chankit.gpu import get_device, kernel
 from chankit.native import NativeChannel
-from chankit.processes.support import has_rings
 from tests.channels.test_stress import check_asyncio_cancellation, check_traffic
-from tests.processes import kills
-from tests.support import until
-
-MEMORY_CAP = 2 << 30
-ALLOWED_GROWTH = 32 << 20
-HANG_SECONDS = 120
 
 
 def any_channel(rng):
@@ -185,53 +165,3 @@ WEIGHTS = {
     worker_deaths: 1,
     ctrl_c: 20,
 }
-
-
-def footprint():
-    # multiprocessing keeps a pipe to the last worker that was killed, until someone asks.
-    assert not multiprocessing.active_children()
-    gc.collect()
-    process = psutil.Process()
-    return threading.active_count(), process.num_fds(), process.memory_info().rss
-
-
-def soak(seconds, seed, kill_count):
-    seeds, rounds, items = itertools.count(seed), Counter(), 0
-
-    def play(scenario):
-        nonlocal items
-        faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-        try:
-            items += scenario(random.Random(round_seed := next(seeds)))
-        except BaseException as error:
-            error.add_note(f"in {scenario.__name__}(random.Random({round_seed}))")
-            raise
-        rounds[scenario.__name__] += 1
-
-    # The shared loop gets a pair of sockets, for good, when it first waits on a native channel.
-    go(aselect, NativeChannel(of="int64"), timeout=0.001).result()
-    for scenario, weight in WEIGHTS.items():  # start the lasting threads, compile, fill the pools
-        for _ in range(weight):
-            play(scenario)
-    threads, descriptors, memory = footprint()
-    chooser, deadline = random.Random(seed), time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        play(*chooser.choices(list(WEIGHTS), list(WEIGHTS.values())))
-    if has_rings():
-        kills.kill_many(kill_count, seed)
-    with suppress(AssertionError):  # the device's idle threads take a moment to leave
-        until(lambda: footprint()[0] <= threads and footprint()[1] <= descriptors)
-    faulthandler.cancel_dump_traceback_later()
-    after = footprint()
-    print(f"{rounds.total()} rounds, {items} items, all accounted for: {dict(rounds)}")
-    print(f"threads {threads} to {after[0]}, descriptors {descriptors} to {after[1]}, ", end="")
-    print(f"memory {memory >> 20} to {after[2] >> 20} MiB")
-    assert after[0] <= threads and after[1] <= descriptors and after[2] <= memory + ALLOWED_GROWTH
-
-
-if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
-    given = [int(argument) for argument in sys.argv[1:]]
-    defaults = [600, random.randrange(10**9), kills.KILLS]
-    soak(*given, *defaults[len(given) :])
