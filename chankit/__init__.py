@@ -19,6 +19,8 @@ from chankit.channels import (
 )
 
 if TYPE_CHECKING:
+    from chankit.channels.broadcast import Broadcast, SlowSubscriber, Subscription
+    from chankit.channels.signals import signals
     from chankit.pipeline import (
         Batcher,
         Failure,
@@ -33,7 +35,9 @@ if TYPE_CHECKING:
     from chankit.processes.errors import ProcessDied
     from chankit.processes.pool import ProcessPool
     from chankit.select.algorithm import aselect, select
+    from chankit.select.files import readable, writable
     from chankit.tasks import Group, Task, asleep, go, now, sleep
+    from chankit.tasks.deadlines import deadline
     from chankit.tasks.spawning import spawn
 else:
     # The rest loads on first use. Loading the folder `select` binds its name here, once, so that
@@ -44,10 +48,17 @@ else:
     globals().pop("select", None)  # it is not bound again on a reload
 
     _HOMES = {
+        "Broadcast": "channels.broadcast",
         "ProcessChannel": "processes.channel",
         "ProcessDied": "processes.errors",
         "ProcessPool": "processes.pool",
+        "SlowSubscriber": "channels.broadcast",
+        "Subscription": "channels.broadcast",
+        "deadline": "tasks.deadlines",
+        "readable": "select.files",
+        "signals": "channels.signals",
         "spawn": "tasks.spawning",
+        "writable": "select.files",
     }
 
     def __getattr__(name):
@@ -69,6 +80,7 @@ __version__ = _version.VERSION
 __all__ = [
     "ArraySpec",
     "Batcher",
+    "Broadcast",
     "Cancelled",
     "Channel",
     "ChannelClosed",
@@ -86,21 +98,27 @@ __all__ = [
     "RunStats",
     "Sender",
     "Sent",
+    "SlowSubscriber",
     "StageStats",
+    "Subscription",
     "Task",
     "TimedOut",
     "Timer",
     "after",
     "aselect",
     "asleep",
+    "deadline",
     "dump",
     "go",
     "nested",
     "now",
+    "readable",
     "select",
     "shielded",
+    "signals",
     "sleep",
     "spawn",
     "stack",
     "tick",
+    "writable",
 ]

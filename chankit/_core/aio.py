@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import math
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
 from chankit._core.compiled import TIMED_OUT, Monitor, Waiter
 from chankit._core.mailbox import mailbox_of
 from chankit._core.scope import CancelScope
-from chankit._core.strand import Strand, ThreadStrand
+from chankit._core.strand import GuestStrand, ThreadStrand
 
 
 class _Debt(NamedTuple):
@@ -22,7 +21,7 @@ class _Debt(NamedTuple):
     args: tuple[Any, ...]
 
 
-class CoroutineStrand(Strand):
+class CoroutineStrand(GuestStrand):
     """An asyncio task.
 
     Two kinds of cancellation meet here. Ours claims the parked waiter, or else falls back on
@@ -30,30 +29,21 @@ class CoroutineStrand(Strand):
     then owed, and raised by the next await or chankit call.
     """
 
-    __slots__ = (
-        "_debt",
-        "_delivered",
-        "_host",
-        "_requests",
-        "_task",
-        "call_soon",
-        "loop",
-        "mailbox",
-    )
+    __slots__ = ("_debt", "_delivered", "_requests", "call_soon", "loop", "mailbox")
+
+    _task: Callable[[], asyncio.Task[Any] | None]
 
     def __init__(self, host: ThreadStrand, task: asyncio.Task[Any]) -> None:
-        super().__init__(host.runtime, host, id(task))
         self.loop = task.get_loop()
         self.mailbox = mailbox_of(self.loop)
-        self.call_soon = self.mailbox.post_alone if self.simulated else self.mailbox.post
-        self._host = host
-        self._task = weakref.KeyedRef(task, _forget_guest, (host.guests, host.alerted, id(task)))
+        self.call_soon = self.mailbox.post_alone if host.simulated else self.mailbox.post
         self._delivered: CancelScope | None = None  # the last cause that the task was told of
         self._requests = 0  # our own calls of Task.cancel(), not yet withdrawn
         self._debt: _Debt | None = None
-        host.guests[id(task)] = self
-        if self.is_cancelled():
-            self.alert = True
+        super().__init__(host, task)
+
+    def ledger(self) -> _Ledger:
+        return _Ledger(self)
 
     def suspension(self, verb: str) -> Suspension:
         return Suspension(self)
@@ -72,9 +62,6 @@ class CoroutineStrand(Strand):
     def cancellation(self) -> BaseException:
         self._delivered = self.scope and self.scope.cause()
         return super().cancellation()
-
-    def _owns(self, scope: CancelScope) -> bool:
-        return scope.strand is self or scope is self._host.scope
 
     def rescoped(self) -> None:
         super().rescoped()
@@ -121,24 +108,11 @@ class CoroutineStrand(Strand):
 
     def frames(self) -> Iterable[FrameType]:
         task = self._task()
-        awaited: Any = task and task.get_coro()
-        if getattr(awaited, "cr_running", False):
-            return self._host.frames()
-        frames: list[FrameType] = []
-        while frame := getattr(awaited, "cr_frame", None):
-            frames.append(frame)
-            awaited = awaited.cr_await
-        return reversed(frames)
+        return self._frames_of(task and task.get_coro())
 
 
-def _forget_guest(reference: Any) -> None:
-    guests, alerted, key = reference.key
-    guests.pop(key, None)
-    alerted.discard(key)
-
-
-class Ledger:
-    """Who has called `Task.cancel()` since a group's block began: chankit, or someone else."""
+class _Ledger:
+    """The `Ledger` of calls of `Task.cancel()`."""
 
     __slots__ = ("_foreign_before", "_own_before", "_strand")
 
@@ -149,10 +123,6 @@ class Ledger:
         self._foreign_before = debt.requests_before if debt else strand.foreign_requests()
 
     def settle(self, errors: Sequence[BaseException], *, overruled: bool) -> BaseException | None:
-        """Withdraw our calls. Return the `CancelledError` of `errors` that is not ours, if any.
-
-        If something else will come out (`overruled`), no cancellation is lost to it.
-        """
         strand = self._strand
         own, strand._requests = strand._requests - self._own_before, self._own_before
         if task := strand._task():

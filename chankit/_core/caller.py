@@ -1,4 +1,4 @@
-"""Who is calling. Each thread and asyncio task gets its strand here, at its first call."""
+"""Who is calling. Each thread and async task gets its strand here, at its first call."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _threads: weakref.WeakValueDictionary[int, ThreadStrand] = weakref.WeakValueDict
 def visit(verb: str, *subjects: Monitor) -> None:
     """`Strand.visit` for the caller, at no cost unless it matters."""
     if is_alert():
-        current_strand().visit(verb, subjects)
+        current_strand().visit(verb, [subject.guard() for subject in subjects])
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def shielded() -> Iterator[None]:
     """Hold off the cancellation of enclosing tasks and groups for a block, to clean up in.
 
     A group opened inside can still time out and be cancelled. Ctrl-C and asyncio's own
-    `Task.cancel()` are not held off.
+    `Task.cancel()` are not held off, nor is trio's cancellation.
     """
     strand, scope = current_strand(), CancelScope(shields=True)
     scope.attach(strand.scope)
@@ -60,6 +60,12 @@ def _adopt_task(host: ThreadStrand, task: Any) -> Strand:
     return CoroutineStrand(host, task)
 
 
+def _adopt_trio_task(host: ThreadStrand, task: Any) -> Strand:
+    from chankit._core.trio_strand import TrioStrand
+
+    return TrioStrand(host, task)
+
+
 def all_strands() -> list[Strand]:
     hosts = [host for reference in _threads.valuerefs() if (host := reference()) is not None]
     return [strand for host in hosts for strand in (host, *host.guests.copy().values())]
@@ -70,7 +76,7 @@ def _start_afresh() -> None:
     adopt_thread()
 
 
-compiled.make_strands_with(adopt_thread, _adopt_task)
+compiled.make_strands_with(adopt_thread, _adopt_task, _adopt_trio_task)
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh)

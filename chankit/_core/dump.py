@@ -8,6 +8,8 @@ from chankit._core.strand import Strand
 def dump() -> str:
     """Return a line for each parked thread and coroutine: its call, channels, file and line.
 
+    A group that is waiting names its unfinished tasks.
+
     It takes no lock, so it is safe in a signal handler and in a program that hangs.
     """
     lines = [line for strand in all_strands() if (line := describe(strand)) is not None]
@@ -18,7 +20,7 @@ def describe(strand: Strand) -> str | None:
     """What `strand` is parked on, if it is."""
     waiter = strand.waiter
     if waiter is not None and waiter.is_live():
-        call: object = waiter
+        call: str | None = str(waiter) + "".join(port.monitor.detail() for port in waiter.ports)
     elif (call := strand.shadow and strand.shadow.parked_in(strand)) is None:
         return None
     place = users_place(strand.frames())

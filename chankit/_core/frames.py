@@ -1,15 +1,22 @@
 """Find the user's line in a stack."""
 
 import functools
+import gc
 import os
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType
+from typing import Any
 
 Place = tuple[str, int]
 
 _NOT_THE_USERS = frozenset(
-    {"chankit", "asyncio", "concurrent", "contextlib", "threading", "typing"}
+    {"chankit", "asyncio", "concurrent", "contextlib", "threading", "trio", "typing"}
+)
+
+# What Python puts between an `await` and the generator or coroutine that it drives.
+_GO_BETWEENS = frozenset(
+    {"anext_awaitable", "async_generator_asend", "async_generator_athrow", "coroutine_wrapper"}
 )
 
 
@@ -18,6 +25,23 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def awaiting(awaited: Any) -> list[FrameType]:
+    """The frames of a suspended coroutine and of all that it awaits, innermost first."""
+    frames: list[FrameType] = []
+    while awaited is not None:
+        if type(awaited).__name__ in _GO_BETWEENS:
+            awaited = next(iter(gc.get_referents(awaited)), None)  # no attribute leads there
+        elif frame := getattr(awaited, "cr_frame", None):
+            frames.append(frame)
+            awaited = awaited.cr_await
+        elif frame := getattr(awaited, "ag_frame", None):
+            frames.append(frame)
+            awaited = awaited.ag_await
+        else:
+            break
+    return frames[::-1]
 
 
 def users_place(frames: Iterable[FrameType]) -> Place | None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
-from typing import Protocol
+from typing import Any, Protocol
 
 from chankit._core.compiled import Monitor, StrandBase
 from chankit._core.errors import Cancelled
-from chankit._core.frames import outwards
+from chankit._core.frames import awaiting, outwards
 from chankit._core.runtime import Runtime
 from chankit._core.scope import CancelScope
 
@@ -23,6 +24,16 @@ class Shadow(Protocol):
 
     def parked_in(self, strand: Strand) -> str | None:
         """The compiled call in which `strand` is parked, if it is."""
+
+
+class Ledger(Protocol):
+    """Who has asked to cancel a task since a block began: chankit, or someone else."""
+
+    def settle(self, errors: Sequence[BaseException], *, overruled: bool) -> BaseException | None:
+        """Withdraw our requests. Return the cancellation of `errors` that is not ours, if any.
+
+        If something else will come out (`overruled`), no cancellation is lost to it.
+        """
 
 
 class Strand(StrandBase):
@@ -113,9 +124,13 @@ class Strand(StrandBase):
             return False
         return waiter.cancel()
 
+    def ledger(self) -> Ledger | None:
+        """For a block that can be cancelled, if its loop counts requests to cancel the task."""
+        return None
+
     def suspension(self, verb: str) -> object:
         """How one wait of a coroutine sleeps and is woken."""
-        raise RuntimeError(f"{verb} can be awaited only in an asyncio task")
+        raise RuntimeError(f"{verb} can be awaited only in a task of asyncio or trio")
 
     def name(self) -> str:
         raise NotImplementedError
@@ -126,7 +141,7 @@ class Strand(StrandBase):
 
 
 class ThreadStrand(Strand):
-    """A thread. Asyncio tasks that run on it are its guests, each a strand of its own."""
+    """A thread. Async tasks that run on it are its guests, each a strand of its own."""
 
     __slots__ = ("thread",)
 
@@ -160,3 +175,32 @@ class ThreadStrand(Strand):
 
     def frames(self) -> Iterable[FrameType]:
         return outwards(sys._current_frames().get(self.thread.ident or 0))
+
+
+class GuestStrand(Strand):
+    """A task of an event loop. It begins under its thread's scope, and goes with the task."""
+
+    __slots__ = ("_host", "_task")
+
+    def __init__(self, host: ThreadStrand, task: Any) -> None:
+        super().__init__(host.runtime, host, id(task))
+        self._host = host
+        self._task: Callable[[], Any] = weakref.KeyedRef(
+            task, _forget_guest, (host.guests, host.alerted, id(task))
+        )
+        host.guests[id(task)] = self
+        if self.is_cancelled():
+            self.alert = True
+
+    def _owns(self, scope: CancelScope) -> bool:
+        return scope.strand is self or scope is self._host.scope
+
+    def _frames_of(self, coroutine: Any) -> Iterable[FrameType]:
+        running = getattr(coroutine, "cr_running", False)
+        return self._host.frames() if running else awaiting(coroutine)
+
+
+def _forget_guest(reference: Any) -> None:
+    guests, alerted, key = reference.key
+    guests.pop(key, None)
+    alerted.discard(key)

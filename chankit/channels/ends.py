@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterable
 from types import TracebackType
-from typing import Any, Generic, Self, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeGuard, TypeVar
 
 from chankit._core.caller import visit
 from chankit._core.compiled import (
@@ -15,10 +15,11 @@ from chankit._core.compiled import (
     ReceivingCalls,
     Selectable,
     SendingCalls,
+    arecv_at_once,
+    asend_at_once,
     checked_limit,
     fill_batch,
     receive_from,
-    seconds_of,
     send_to,
 )
 from chankit._core.errors import ChannelClosed
@@ -103,9 +104,7 @@ class Sender(_End, SendingCalls[T_contra], Generic[T_contra]):
 
     async def asend(self, item: T_contra, *, timeout: float | None = None) -> None:
         """`send` for coroutines. If asyncio cancels it after delivery, the next await raises."""
-        if timeout is not None:
-            timeout = seconds_of(timeout)
-        if not (state := self._state).send_at_once(item):
+        if not asend_at_once(state := self._state, item, timeout):
             await send_to(state, item, timeout)
 
     async def asend_many(self, items: Iterable[T_contra], *, timeout: float | None = None) -> None:
@@ -151,11 +150,15 @@ class Sender(_End, SendingCalls[T_contra], Generic[T_contra]):
 class Receiver(_End, ReceivingCalls[T_co], Generic[T_co]):
     """The receiving end of a channel. Iterate over it, or make it a case of `select`."""
 
+    if TYPE_CHECKING:
+
+        def _exact_items(self) -> list[T_co]:
+            """By this, a type checker tells whether the cases of a select have one element type."""
+            raise NotImplementedError
+
     async def arecv(self, *, timeout: float | None = None) -> T_co:
         """`recv` for coroutines. If asyncio cancels it after a hand-off, the item is put back."""
-        if timeout is not None:
-            timeout = seconds_of(timeout)
-        item: T_co = (state := self._state).recv_at_once()
+        item: T_co = arecv_at_once(state := self._state, timeout)
         return await receive_from(state, timeout) if item is BLOCKED else item
 
     async def arecv_many(self, limit: int, *, timeout: float | None = None) -> list[T_co]:

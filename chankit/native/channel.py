@@ -12,6 +12,7 @@ from chankit._core.errors import ChannelClosed, checked_count
 from chankit.channels.channel import Duplex
 from chankit.channels.elements import ArraySpec
 from chankit.channels.ends import Receiver, Sender
+from chankit.channels.state import Overflow, check_overflow
 from chankit.native import layout
 from chankit.native.compiler import address_of
 from chankit.native.items import ItemType
@@ -97,21 +98,28 @@ class NativeChannel(NativeSender[T], NativeReceiver[T], Duplex[T]):
         capacity: how many items it buffers, in at most 4 GiB. At 0, sender and receiver must meet.
         of: a scalar or record dtype, or an `ArraySpec` with a fixed shape.
         name: how errors and `dump()` call it.
+        overflow: what a send does when the buffer is full, as for `Channel`.
     """
 
     def __init__(
-        self, capacity: int = 0, *, of: DTypeLike | ArraySpec, name: str | None = None
+        self,
+        capacity: int = 0,
+        *,
+        of: DTypeLike | ArraySpec,
+        name: str | None = None,
+        overflow: Overflow = "block",
     ) -> None:
         element = ItemType(of)
         if capacity == math.inf:
             raise ValueError("a NativeChannel's capacity must be finite; a Channel's need not be")
         capacity = checked_count(capacity, "capacity", 0)
+        check_overflow(overflow, capacity)
         if max(capacity, 1) * element.size > LARGEST_BUFFER:
             raise ValueError(
                 f"capacity {capacity} with items of {element.size} bytes is over the limit of "
                 f"{LARGEST_BUFFER >> 30} GiB"
             )
-        self._state = NativeState(capacity, element, name)
+        self._state = NativeState(capacity, element, name, overflow)
 
     @property
     def sender(self) -> NativeSender[T]:

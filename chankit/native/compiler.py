@@ -42,7 +42,7 @@ _PLAIN = {
     "float": types.float64,
     "bool": types.boolean,
     "None": types.void,
-    "Census": types.UniTuple(types.int64, 4),
+    "Census": types.UniTuple(types.int64, 5),
 }
 
 # Numba sees a change only in a cached function's own file, not in the routines that it calls.

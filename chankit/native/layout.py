@@ -19,6 +19,9 @@ NOT_A_BATCH = -1
 # The states of `Ring.closed`. The error itself is a Python object, and stays there.
 OPEN, CLOSED, CLOSED_WITH_ERROR = 0, 1, 2
 
+# The values of `Ring.overflow`.
+BLOCK, DROP_OLDEST, DROP_NEWEST = 0, 1, 2
+
 
 @struct
 class Ring(ctypes.Structure):
@@ -33,6 +36,8 @@ class Ring(ctypes.Structure):
     closed: int
     returned: Entry  # Items that were put back, by ticket. They come before the buffer's.
     meeting: Meeting  # Only if it has no buffer, and its items are small.
+    overflow: int
+    dropped: int
 
 
 @struct

@@ -43,8 +43,8 @@ from chankit.native.ring import (
 )
 from chankit.native.waiting import attempt_each_alone, attempt_or_enqueue, shuffle, wait, withdraw
 
-# Items held, senders waiting, receivers waiting, and `Ring.closed`.
-Census = tuple[int, int, int, int]
+# Items held, senders waiting, receivers waiting, `Ring.closed` and items dropped.
+Census = tuple[int, int, int, int, int]
 
 _as_entry, _as_ring = view(Entry), view(Ring)
 
@@ -147,7 +147,7 @@ def census(me: Thread, ring: Ring, limit: int) -> Census:
     """The channel at one instant, counting up to `limit` waiters a side."""
     lock_both(me, ring)
     senders, receivers = count_peers(ring.receivers, limit), count_peers(ring.senders, limit)
-    counts = length(ring), senders, receivers, ring.closed
+    counts = length(ring), senders, receivers, ring.closed, ring.dropped
     unlock_both(ring)
     return counts
 

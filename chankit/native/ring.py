@@ -5,17 +5,18 @@ side by side, and meet only in the two counts. Whatever involves a parked operat
 takes both locks, and is then Go's algorithm. With both locks held:
 
 - no live receiver is parked unless the buffer is empty,
-- no live sender is parked unless the buffer is full, and
+- no live sender is parked unless the buffer is full and drops nothing, and
 - nobody is parked once the channel is closed.
 
-`protocol.pml` is a model of this file and `waiting.py`, without the shortcut of `meeting.py`.
+`protocol.pml` is a model of this file and `waiting.py`, for a channel that drops nothing, and
+without the shortcut of `meeting.py`.
 """
 
 from __future__ import annotations
 
 from chankit.native.atomics import load, prefetch, prefetch_to_read, store, swap, swap_if
 from chankit.native.compiler import NULL, inlined, routine
-from chankit.native.layout import PENDING, Entry, Ring, Side, Thread, Waiter
+from chankit.native.layout import BLOCK, DROP_NEWEST, PENDING, Entry, Ring, Side, Thread, Waiter
 from chankit.native.meeting import is_open, visit
 from chankit.native.parking import back_off
 from chankit.native.system import copy
@@ -128,6 +129,8 @@ def attempt_alone(entry: Entry) -> int:
     else:
         outcome = MOVED if transfer(entry) else BLOCKED
     store(side.lock, 0)
+    if outcome == BLOCKED and side.sends and side.ring.overflow != BLOCK:
+        return NEEDS_BOTH_LOCKS
     return outcome
 
 
@@ -198,6 +201,23 @@ def hand_over(sender: Entry, receiver: Entry) -> None:
 
 
 @routine
+def drop_for(sender: Entry) -> None:
+    """The buffer is full. Discard the rest of the sender's items, or some of the oldest."""
+    ring, count = sender.side.ring, sender.wanted - sender.moved
+    if ring.overflow == DROP_NEWEST:
+        sender.moved += count
+    elif ring.returned:
+        ring.returned, count = ring.returned.next, 1
+        ring.senders.lead += 1
+    else:
+        receivers, count = ring.receivers, min(count, ring.capacity)
+        offset = receivers.cursor - ring.start + count * ring.item_size
+        receivers.cursor = ring.start + offset % (ring.end - ring.start)
+        store(receivers.count, load(receivers.count) + count)
+    ring.dropped += count
+
+
+@routine
 def attempt(me: Thread, entry: Entry) -> bool:
     """Move what can be moved now. False means that the entry would have to wait."""
     side, before = entry.side, entry.moved
@@ -215,6 +235,8 @@ def attempt(me: Thread, entry: Entry) -> bool:
             serve_peers(me, side)
         elif transfer(entry):
             serve_peers(me, side)
+        elif side.sends and ring.overflow != BLOCK:
+            drop_for(entry)
         else:
             break
     if entry.moved == before and ring.closed:

@@ -109,7 +109,7 @@ _without_readers: set[type] = set()  # Kinds of loop, such as Windows' default o
 
 
 def _bell_of(strand: Any) -> Doorbell | None:
-    if strand.simulated or type(strand.loop) in _without_readers:
+    if strand.simulated or strand.loop is None or type(strand.loop) in _without_readers:
         return None
     if (bell := _doorbells.get(id(strand.loop))) is None:
         try:

@@ -10,6 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from chankit._core.compiled import ABANDONED, BLOCKED, ChannelState, Port, Shut, WaitQueue, is_alert
+from chankit.channels.state import Overflow
 from chankit.native import layout, meeting, operations
 from chankit.native.compiler import NULL, Atomic, address_of, allocate, allocate_bytes
 from chankit.native.items import ItemType
@@ -19,6 +20,11 @@ from chankit.native.threads import states, this_thread
 
 _CLEAN = Shut(None)
 _BYTES_AT_ONCE = 1 << 20
+_OVERFLOWS = {
+    "block": layout.BLOCK,
+    "drop_oldest": layout.DROP_OLDEST,
+    "drop_newest": layout.DROP_NEWEST,
+}
 
 # Channels that compiled code may still use, although Python has let go of them.
 _pinned: list[NativeState] = []
@@ -35,9 +41,11 @@ class NativeState(ChannelState):
 
     element: ItemType
 
-    def __init__(self, capacity: int, element: ItemType, name: str | None) -> None:
+    def __init__(
+        self, capacity: int, element: ItemType, name: str | None, overflow: Overflow = "block"
+    ) -> None:
         self.ends: list[layout.End] = []
-        super().__init__(capacity, element, name)
+        super().__init__(capacity, element, name, overflow)
         slots = allocate_bytes(capacity * element.size)
         ring, senders, receivers = (
             allocate(layout.Ring),
@@ -47,6 +55,7 @@ class NativeState(ChannelState):
         ring.senders, ring.receivers = address_of(senders), address_of(receivers)
         ring.start, ring.end = slots.ctypes.data, slots.ctypes.data + slots.size
         ring.item_size, ring.capacity = element.size, capacity
+        ring.overflow = _OVERFLOWS[overflow]
         for side, other in (senders, receivers), (receivers, senders):
             side.ring, side.other, side.cursor = address_of(ring), address_of(other), ring.start
         senders.sends, senders.lead = True, capacity
@@ -115,7 +124,8 @@ class NativeState(ChannelState):
     def stats(self) -> tuple[int, int, int, int]:
         for sends in False, True:
             self.retire_dead(sends, everywhere=True)
-        return (*self._census(sys.maxsize)[:3], 0)
+        held, senders, receivers, _, dropped = self._census(sys.maxsize)
+        return held, senders, receivers, dropped
 
     def can_send(self) -> bool:
         return self.readiness(sends=True) == (True, False)
@@ -126,8 +136,9 @@ class NativeState(ChannelState):
     def readiness(self, sends: bool) -> tuple[bool, bool]:
         """Whether there is room or an item, as `sends` asks, and whether it is closed."""
         self.retire_dead(not sends)
-        held, senders, receivers, closed = self._census(1)
-        return bool(held < self.capacity or receivers if sends else held or senders), bool(closed)
+        held, senders, receivers, closed, _ = self._census(1)
+        room = held < self.capacity or receivers or self.overflow != "block"
+        return bool(room if sends else held or senders), bool(closed)
 
     def move(self, sends: bool, items: NDArray[Any]) -> int:
         """Send or fill as many of `items` as needs no waiting. Return how many, or MET_CLOSE."""

@@ -27,6 +27,7 @@ from chankit.select.algorithm import aselect, select
 from chankit.tasks import asleep, now, shielded, sleep
 from chankit.tasks.cancellation import failure_in, is_cancellation
 from chankit.tasks.task import Task, is_async, name_of, prepare
+from chankit.tasks.waitable import AsyncioWaitable
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -44,7 +45,7 @@ class _Results(Protocol[R_co]):
     def __getitem__(self, index: int, /) -> object: ...
 
 
-class Reply(Future[R]):
+class Reply(AsyncioWaitable[R]):
     """The answer to a request: a `concurrent.futures.Future` that can also be awaited.
 
     Waiting for it is a chankit wait, so cancelling the waiter ends the wait and spares the request.

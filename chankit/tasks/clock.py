@@ -1,7 +1,7 @@
 """Time, as tasks see it: cancellable, and virtual in a simulation."""
 
 from chankit._core.caller import current_strand
-from chankit._core.compiled import Operation
+from chankit._core.compiled import Operation, in_trio
 from chankit._core.errors import checked_seconds
 
 
@@ -19,7 +19,7 @@ async def asleep(seconds: float) -> None:
     """`sleep` for coroutines. `asleep(0)` also lets the loop's other tasks run."""
     duration = checked_seconds(seconds, "seconds")
     await Operation("sleep", None, duration)
-    if duration == 0:
+    if duration == 0 and not in_trio():  # there, every call does
         import asyncio
 
         await asyncio.sleep(0)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast, overload
 
 from chankit._core.caller import current_strand, visit
 from chankit._core.compiled import Operation, running_loop
-from chankit._core.errors import checked_seconds, checked_timeout
-from chankit._core.strand import Strand, ThreadStrand
+from chankit._core.errors import checked_count, checked_seconds, checked_timeout
+from chankit._core.strand import Ledger, Strand, ThreadStrand
 from chankit._core.timer_heap import Alarm
 from chankit.tasks.cancellation import TASKS_FAILED, failure_in
 from chankit.tasks.roster import Roster
@@ -19,7 +19,7 @@ from chankit.tasks.roster import Roster
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from chankit._core.aio import CoroutineStrand, Ledger
+    from chankit._core.aio import CoroutineStrand
     from chankit.tasks.task import Task
 
 T = TypeVar("T")
@@ -39,19 +39,25 @@ class Group:
         timeout: seconds, from entering the block, for it and all its tasks.
         cancel_on_exit: cancel the tasks when the block ends, and then wait for them.
         grace: seconds that a spawned process has to end, once cancelled, before it is killed.
+        limit: how many tasks may run at once. The others are queued, and start in order.
     """
 
     _host: Strand  # whoever entered it
 
     def __init__(
-        self, *, timeout: float | None = None, cancel_on_exit: bool = False, grace: float = 5
+        self,
+        *,
+        timeout: float | None = None,
+        cancel_on_exit: bool = False,
+        grace: float = 5,
+        limit: int | None = None,
     ) -> None:
         self._timeout = checked_timeout(timeout)
         self._grace = checked_seconds(grace, "grace")
         self._cancel_on_exit = cancel_on_exit
         if not sys.is_finalizing():  # now, since a signal handler's `go` might be unable to
             import chankit.tasks.task  # noqa: F401 (it needs `concurrent.futures`, which is slow)
-        self._roster = Roster()
+        self._roster = Roster(None if limit is None else checked_count(limit, "limit"))
         self._entered = self._timed_out = False
         self._alarm: Alarm | None = None
         self._ledger: Ledger | None = None
@@ -68,7 +74,7 @@ class Group:
         from chankit.tasks.task import is_async
 
         task = self._prepare(fn, "go")
-        loop = self._loop_for(task) if is_async(fn) else None
+        loop = task._loop = self._loop_for(task) if is_async(fn) else None
         return self._launch(task, task._start, functools.partial(fn, *args, **kwargs), loop)
 
     @overload
@@ -100,7 +106,7 @@ class Group:
 
     async def __aenter__(self) -> Self:
         strand = current_strand()
-        if isinstance(strand, ThreadStrand):
+        if isinstance(strand, ThreadStrand) or strand.is_trio:
             raise RuntimeError("`async with Group()` needs an asyncio task")
         self._open(strand, blocked_loop=None)
         return self
@@ -152,10 +158,7 @@ class Group:
             raise RuntimeError("a group can be entered only once")
         if strand.borrowed is not None:
             raise RuntimeError("cannot enter a group inside locked(), since leaving it would wait")
-        if not isinstance(strand, ThreadStrand):
-            from chankit._core.aio import Ledger
-
-            self._ledger = Ledger(cast("CoroutineStrand", strand))
+        self._ledger = strand.ledger()
         self._host, self._blocked_loop, self._entered = strand, blocked_loop, True
         try:
             self._roster.block.attach(strand.scope)
@@ -180,8 +183,7 @@ class Group:
 
     def _launch(self, task: Task[Any], start: Callable[..., None], *args: object) -> Task[Any]:
         try:
-            self._roster.admit(task)
-            start(*args)
+            self._roster.launch(task, functools.partial(start, *args))
         except BaseException:
             task._abort()
             raise

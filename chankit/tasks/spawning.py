@@ -21,9 +21,8 @@ def start_in_process(task: Task[Any], call: Callable[[], Any], grace: float) -> 
         child.start()
         task.pid = child.pid
         task._start(functools.partial(job.outcome_of, child, grace), None)
-    except BaseException:
-        task._abort()
-        if task.cancelled():
+    except BaseException as error:
+        if task._failed_to_start(error):
             child.abandon()
         raise
 

@@ -6,8 +6,8 @@ import contextvars
 import functools
 import sys
 import threading
-from collections.abc import Callable, Coroutine, Generator
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine, Generator, Iterator
+from contextlib import contextmanager
 from types import CodeType, CoroutineType
 from typing import TYPE_CHECKING, Any, Final, ParamSpec, Protocol, TypeVar, cast, overload
 
@@ -19,6 +19,7 @@ from chankit._core.runtime import Runtime
 from chankit._core.scope import CancelScope
 from chankit._core.threads import Condition
 from chankit.tasks.cancellation import failure_in
+from chankit.tasks.waitable import AsyncioWaitable
 
 if TYPE_CHECKING:
     import asyncio
@@ -44,7 +45,7 @@ class Supervisor(Protocol):
         """Called after the task is done, and its callbacks have run."""
 
 
-class Task(Future[T], Selectable):
+class Task(AsyncioWaitable[T], Selectable):
     """A running function: a `concurrent.futures.Future` that can also be awaited.
 
     Waiting for it is a chankit wait, so cancelling the waiter ends the wait and spares the task.
@@ -55,6 +56,13 @@ class Task(Future[T], Selectable):
     """
 
     pid: int | None = None
+
+    _queued = False  # whether it is waiting for a place in its group
+    _starts_late = False  # whether it ever was
+    # How many callers are waiting for its outcome, and the failure of a bare task that was left to
+    # them. If they all give up, the last one prints it.
+    _callers = 0
+    _unheard: BaseException | None = None
 
     def __init__(self, name: str, runtime: Runtime, supervisor: Supervisor | None) -> None:
         super().__init__()
@@ -77,7 +85,7 @@ class Task(Future[T], Selectable):
 
     def running(self) -> bool:
         # To the base class it stays pending, the only state from which it can end as cancelled.
-        return not self.done()
+        return not (self._queued or self.done())
 
     def result(self, timeout: float | None = None) -> T:
         """Wait for it, and return its result or raise its exception.
@@ -98,12 +106,14 @@ class Task(Future[T], Selectable):
         return self._awaited().__await__()
 
     def __repr__(self) -> str:
-        state = "cancelled" if self.cancelled() else "done" if self.done() else "running"
+        state = "queued" if self._queued else "running"
+        state = "cancelled" if self.cancelled() else "done" if self.done() else state
         return f"<Task {self.name!r}, {state}>"
 
     async def _awaited(self) -> T:
         if not self.done():
-            await self._latch().await_()
+            with self._as_caller():
+                await self._latch().await_()
         self._collect()
         return super().result()
 
@@ -112,9 +122,30 @@ class Task(Future[T], Selectable):
         if not self.done():
             if timeout is None and self._loop is not None and self._loop is running_loop():
                 raise RuntimeError(f"this would block the loop that runs {self!r}: await it")
-            if not self._latch().wait(timeout):
-                raise TimeoutError(f"task {self.name!r} is still running")
+            with self._as_caller():
+                if not self._latch().wait(timeout):
+                    raise TimeoutError(f"task {self.name!r} is still running")
         self._collect()
+
+    @contextmanager
+    def _as_caller(self) -> Iterator[None]:
+        """Around a wait for the outcome, which raises unless the caller is about to get that."""
+        with self._condition:
+            self._callers += 1
+        try:
+            yield
+            self._unheard = None
+        finally:
+            with self._condition:
+                self._callers -= 1
+            self._print_if_unheard()
+
+    def _print_if_unheard(self) -> None:
+        with self._condition:
+            if self._callers or (failure := self._unheard) is None:
+                return
+            self._unheard = None
+        self._runtime.report(f"task {self.name!r}", failure)
 
     def _collect(self) -> None:
         if self._exception is not None:
@@ -149,6 +180,15 @@ class Task(Future[T], Selectable):
         """End it as cancelled, unless it has begun, as it may have if Ctrl-C hit `_start`."""
         if self._begin():
             self._end(None, Cancelled())
+
+    def _failed_to_start(self, error: BaseException) -> bool:
+        """End it, unless it has begun, and return whether this did.
+
+        `error` becomes its own if it was queued, since its `go` has long returned.
+        """
+        if ends := self._begin():
+            self._end(None, error if self._starts_late else Cancelled())
+        return ends
 
     def _run(self, calls: list[Callable[[], Any]]) -> None:
         if not self._begin():
@@ -210,7 +250,8 @@ class Task(Future[T], Selectable):
             if self._supervisor is not None:
                 self._supervisor._task_failed(self, failure)
             else:
-                self._runtime.report(f"task {self.name!r}", failure)
+                self._unheard = failure
+                self._print_if_unheard()
         finally:
             self.set_exception(failure)
 
@@ -261,7 +302,9 @@ def go(
 @overload
 def go(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Task[T]: ...
 def go(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Task[Any]:
-    """Start `fn(*args, **kwargs)`, in no group: nothing waits for it, and a failure is printed.
+    """Start `fn(*args, **kwargs)`, in no group: nothing waits for it.
+
+    Its failure is printed, unless a caller is then waiting for its outcome.
 
     A plain function gets a daemon thread. A coroutine function runs on the caller's event loop,
     or on one shared loop if the caller has none.

@@ -53,6 +53,8 @@ class _Future(_Numbered, asyncio.Future[Any]):
 class VirtualLoop(asyncio.SelectorEventLoop):
     """Time, the selector, the default executor and the handling of failures are replaced."""
 
+    simulated = True  # so that a select knows that its futures are no outside work
+
     _scheduled: list[asyncio.TimerHandle]
     _stopping: bool
 

@@ -224,11 +224,14 @@ cdef class ChannelState(Monitor):
     def close(self, error):
         cdef bint collecting = hold_collector()
         try:
-            if self.shut is None:
-                self.shut = Shut(error)
-                system.store(&self.closed, True)
+            shut = Shut(error) if self.shut is None else self.shut
         finally:
             release_collector(collecting)
+        self.shut_with(shut)
+
+    cdef object shut_with(self, Shut shut):
+        self.shut = shut
+        system.store(&self.closed, True)
 
     def forget(self):
         """Drop every item, and any that is on its way back. They must have no finalizers."""
@@ -253,7 +256,7 @@ cdef class ChannelState(Monitor):
             self.restore((self.new_ticket(), sender.item))
         if not self.held():
             self.receivers.append(receiver)
-        elif receiver.give(self.returned[0][1] if self.returned else self.buffer.oldest(), 0):
+        elif receiver.give(self.returned[0][1] if self.returned else self.buffer.at(0), 0):
             self.recv(NULL)
 
     @cython.final
@@ -302,6 +305,23 @@ cdef class ChannelState(Monitor):
     cpdef object recv_at_once(self, bint may_spin=False):
         """Likewise. Return the item, or `BLOCKED`."""
         return blocked if type(self) is not ChannelState or is_alert() else self.take_one()
+
+    def post(self, item):
+        """Add `item` whatever the capacity, even from a signal handler that interrupts a step.
+
+        Python runs in a step only while the state is whole. The item waits among those that were
+        put back, which that step will hand out as it settles.
+        """
+        cdef bint enters = not is_mine(&self.lock)
+        if enters:
+            self.enter()
+        cdef bint collecting = hold_collector()
+        try:
+            self.restore((self.new_ticket(), item))
+        finally:
+            release_collector(collecting)
+            if enters:
+                self.leave()
 
     def poll(self):
         """`recv_at_once` on a plain channel, whatever the caller's alert."""

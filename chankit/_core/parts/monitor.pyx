@@ -36,6 +36,10 @@ cdef class Monitor:
     cpdef settle(self):
         """Serve the waiters that the state now allows. Ends every step, and may be repeated."""
 
+    cpdef Monitor guard(self):
+        """The monitor in whose steps its state changes. It is another if they share a lock."""
+        return self
+
     def run(self, step, *args):
         """Call `step(*args)` with the state to itself."""
         self.enter()
@@ -43,6 +47,20 @@ cdef class Monitor:
             return step(*args)
         finally:
             self.leave()
+
+    cpdef settle_soon(self):
+        """See that a step ends. Safe from a signal handler or a finalizer, inside a step too."""
+        if not is_mine(&self.lock):  # else the step that we are in has yet to settle
+            self.enter()
+            self.leave()
+
+    def is_held_here(self):
+        """Whether this thread is inside a step, as an interrupting signal handler may be."""
+        return is_mine(&self.lock)
+
+    def detail(self):
+        """What `dump()` adds to the line of a wait on it. It must take no lock."""
+        return ""
 
     def lend(self):
         """Hold the monitor for a block of user code, whose own steps then run inside."""

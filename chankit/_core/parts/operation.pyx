@@ -81,6 +81,8 @@ cdef class Operation(Waiter):
             if strand.borrowed is not None:
                 raise RuntimeError(f"cannot await {self.verb} inside locked()")
             self.check_in(strand)
+        if strand.is_trio and self.cancellable:
+            yield from strand.raise_if_cancelled().__await__()
         suspension = None
         if waits:
             self.sleeper = suspension = strand.suspension(self.verb)
@@ -89,6 +91,8 @@ cdef class Operation(Waiter):
             if not self.begin(strand, waits) and waits:
                 self.park(strand)
                 yield from suspension.suspend(self, self.timeout)
+            elif strand.is_trio:
+                yield from strand.let_others_run().__await__()
             return self.finish(strand)
         except BaseException as error:
             if self.abandon() and waits and suspension.postpone(error):

@@ -64,8 +64,8 @@ cdef class Ring:
             slot = (place + index) & mask
             ours[slot], theirs[index] = theirs[index], ours[slot]
 
-    cdef inline object oldest(self):
-        return self.slots[self.head]
+    cdef inline object at(self, Py_ssize_t index):
+        return self.slots[(self.head + index) & (self.size - 1)]
 
     cdef inline bint is_oversized(self) noexcept:
         return self.size > KEPT_SLOTS and self.count <= self.size // 4

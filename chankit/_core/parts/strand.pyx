@@ -1,6 +1,6 @@
 """Who is calling, and whether the call needs care. `strand.py` has the rest of a strand.
 
-- The caller is known by its thread and its running asyncio task, never by its context, which
+- The caller is known by its thread and its running async task, never by its context, which
   any code may have copied from another strand.
 - A strand's `alert` is its membership of its thread's `alerted`. An ordinary call reads only that
   this set is empty. Anyone may raise it. Only that thread lowers it, and looks again afterwards.
@@ -11,7 +11,7 @@
 import sys
 
 cdef dict modules = sys.modules
-cdef object adopt_thread, adopt_task
+cdef object adopt_thread, adopt_task, adopt_trio_task
 
 cdef enum:
     CALLS_FOR_EACH_REVIEW = 64
@@ -24,8 +24,9 @@ cdef class StrandBase:
     cdef object parked  # guarded by the strand's critical section
     cdef readonly object borrowed  # the monitor whose `locked()` block it is in
     cdef readonly object runtime
-    cdef readonly dict guests  # a thread's asyncio tasks, by `id`
+    cdef readonly dict guests  # a thread's async tasks, by `id`
     cdef readonly bint simulated, on_main_thread
+    cdef public bint is_trio  # then each awaited call is one of trio's checkpoints
     cdef object __weakref__
 
     def __init__(self, runtime, bint on_main_thread, StrandBase host, key):
@@ -84,10 +85,10 @@ cdef class Lease:
             system.this_thread.strand = NULL
 
 
-def make_strands_with(for_thread, for_task):
-    """`for_thread()` calls `settle_in`, and `for_task(host, task)` returns a new guest."""
-    global adopt_thread, adopt_task
-    adopt_thread, adopt_task = for_thread, for_task
+def make_strands_with(for_thread, for_task, for_trio_task):
+    """`for_thread()` calls `settle_in`. The others take `(host, task)`, and return a new guest."""
+    global adopt_thread, adopt_task, adopt_trio_task
+    adopt_thread, adopt_task, adopt_trio_task = for_thread, for_task, for_trio_task
 
 
 def settle_in(StrandBase strand not None):
@@ -108,16 +109,28 @@ cpdef object running_loop():
     return None if find is None else find()
 
 
+cpdef inline bint in_trio() except -1:
+    """Whether the caller is a trio task. It does not import trio to find out."""
+    lowlevel = modules.get("trio.lowlevel")
+    if lowlevel is None:
+        return False
+    ask = getattr(lowlevel, "in_trio_task", None)  # it may be half imported, or before 0.29
+    return ask is not None and ask()
+
+
 cpdef StrandBase current_strand():
     if system.this_thread.strand == NULL:
         adopt_thread()
     cdef StrandBase host = <StrandBase>system.this_thread.strand
     loop = running_loop()
     task = None if loop is None else modules["asyncio"].current_task(loop)
+    adopt = adopt_task
     if task is None:
-        return host
+        if not in_trio():
+            return host
+        task, adopt = modules["trio.lowlevel"].current_task(), adopt_trio_task
     guest = host.guests.get(<size_t><PyObject *>task)
-    return adopt_task(host, task) if guest is None else guest
+    return adopt(host, task) if guest is None else guest
 
 
 cpdef inline bint is_alert() except -1:

@@ -35,6 +35,18 @@ cpdef Transfer receive_from(ChannelState state, timeout):
     return new_transfer("recv", state.receiving(), seconds_of(timeout))
 
 
+# A coroutine's first try. Trio's tasks leave even a ready call to an operation, for its checkpoint.
+
+cpdef bint asend_at_once(ChannelState state, item, timeout) except -1:
+    seconds_of(timeout)
+    return not in_trio() and state.send_at_once(item)
+
+
+cpdef object arecv_at_once(ChannelState state, timeout):
+    seconds_of(timeout)
+    return blocked if in_trio() else state.recv_at_once()
+
+
 cdef inline bint has_time_to_spin(timeout) except -1:
     return seconds_of(timeout) > 0.001
 
@@ -57,11 +69,12 @@ cpdef Py_ssize_t checked_limit(limit) except -1:
 cpdef list fill_batch(ChannelState state, first, Py_ssize_t limit):
     """Return `first`, and whatever else needs no waiting, up to `limit` in all."""
     items = [first]
-    state.enter()
+    cdef Monitor guard = state.guard()
+    guard.enter()
     try:
         state.recv_some(items, limit)
     finally:
-        state.leave()
+        guard.leave()
     return items
 
 
@@ -93,8 +106,15 @@ cdef class BatchSend:
             self.begin()
             if is_alert() and current_strand().borrowed is not None:
                 raise RuntimeError("cannot await send_many inside locked()")
+            is_trio = in_trio() and current_strand().is_trio
+            if is_trio:
+                yield from current_strand().raise_if_cancelled().__await__()
             while self.send_what_fits():
                 yield from self.waiting.__await__()
+                if is_trio and self.sent + 1 < len(self.items):
+                    yield from current_strand().raise_if_cancelled().__await__()
+            if is_trio:
+                yield from current_strand().let_others_run().__await__()
         except BaseException as error:
             self.cut_short_by(error)
             raise
