@@ -1,9 +1,10 @@
-"""Channels and select with no concurrency: the reference that the real ones are held to.
+"""Channels, broadcasts and select with no concurrency: the reference for the real ones.
 
 A case is `("recv", channel)` or `("send", channel, item)`, where `channel` is an index.
 A result is `("received", item)`, `SENT` or `CLOSED`.
 """
 
+import copy
 from dataclasses import dataclass
 
 from chankit import Closed, Received, Sent
@@ -23,6 +24,12 @@ class Model:
         self.buffers = [[] for _ in capacities]
         self.closed = [False for _ in capacities]
         self.parked = []
+
+    def copy(self):
+        twin = copy.copy(self)
+        vars(twin).update({name: part.copy() for name, part in vars(self).items()})
+        twin.buffers = [list(buffer) for buffer in self.buffers]
+        return twin
 
     def waiting(self, side, channel):
         """The parked cases of one queue, oldest first."""
@@ -67,6 +74,73 @@ class Model:
     def _end(self, wait, index, result):
         self.parked.remove(wait)
         wait.ended = index, result
+
+
+BROADCAST = 0
+
+
+class ModelWithBroadcast(Model):
+    """Channel 0 is a broadcast, whose buffer is its replay. `subscribe` turns others to it."""
+
+    def __init__(self, capacities):
+        super().__init__(list(capacities))
+        self.overflows = {}  # of the open subscriptions, oldest first
+        self.allowances = [0 for _ in capacities]  # the room for replayed items, until used
+
+    def subscribe(self, channel, capacity, overflow):
+        self.buffers[channel] = list(self.buffers[BROADCAST])
+        self.capacities[channel], self.allowances[channel] = capacity, len(self.buffers[channel])
+        self.closed[channel] = self.closed[BROADCAST]
+        if not self.closed[channel]:
+            self.overflows[channel] = overflow
+
+    def is_full(self, channel):
+        return len(self.buffers[channel]) >= self.capacities[channel] + self.allowances[channel]
+
+    def can(self, side, channel):
+        if channel != BROADCAST:
+            return super().can(side, channel)
+        blockers = [each for each, overflow in self.overflows.items() if overflow == "block"]
+        return not self.closed[BROADCAST] and not any(map(self.is_full, blockers))
+
+    def do(self, case):
+        channel = case[1]
+        if channel == BROADCAST and self.can("send", BROADCAST):
+            self._publish(case[2])
+            return SENT
+        result = super().do(case)
+        self.allowances[channel] = max(0, self.allowances[channel] - 1)
+        self._admit_senders()
+        return result
+
+    def close(self, channel):
+        for each in [*self.overflows, BROADCAST] if channel == BROADCAST else [channel]:
+            self._shut(each)
+        self._admit_senders()
+
+    def _shut(self, channel):
+        self.overflows.pop(channel, None)
+        super().close(channel)
+
+    def _admit_senders(self):
+        while (senders := self.waiting("send", BROADCAST)) and self.can("send", BROADCAST):
+            self._end(*senders[0][:2], SENT)
+            self._publish(senders[0][2][2])
+
+    def _publish(self, item):
+        for channel, overflow in list(self.overflows.items()):
+            buffer = self.buffers[channel]
+            if receivers := self.waiting("recv", channel):
+                self._end(*receivers[0][:2], ("received", item))
+            elif not self.is_full(channel):
+                buffer.append(item)
+            elif overflow == "drop_oldest":
+                buffer[:] = *buffer[1:], item
+            elif overflow == "disconnect":
+                self._shut(channel)
+        replay = self.buffers[BROADCAST]
+        replay.append(item)
+        del replay[: max(0, len(replay) - self.capacities[BROADCAST])]
 
 
 def real_cases(channels, cases):

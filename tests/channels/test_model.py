@@ -1,4 +1,4 @@
-"""A state machine holds channels and select to the sequential model, parked calls included."""
+"""State machines hold channels, broadcasts and select to the model, parked calls included."""
 
 import asyncio
 import itertools
@@ -8,10 +8,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from chankit import Channel, ChannelClosed
+from chankit import Broadcast, Channel, ChannelClosed
 from chankit._core.compiled import seed_choices
 from tests.channels.calls import acall, call
-from tests.channels.model import Model, Wait
+from tests.channels.model import BROADCAST, Model, ModelWithBroadcast, Wait
 from tests.support import auntil
 
 CHANNELS = st.integers(0, 2)
@@ -119,13 +119,16 @@ class ChannelsAgainstModel(RuleBasedStateMachine):
             self.channels[channel].close()
             self.model.close(channel)
 
-    @invariant()
-    def agrees(self):
+    def the_same_waits_have_ended(self):
         for wait, task in list(self.tasks.items()):
             if wait.ended:
                 assert self.finish(self.tasks.pop(wait)) == wait.ended
             else:
                 assert not task.done()
+
+    @invariant()
+    def agrees(self):
+        self.the_same_waits_have_ended()
         for index, channel in enumerate(self.channels):
             stats = channel.stats()
             assert len(channel) == len(self.model.buffers[index])
@@ -138,3 +141,76 @@ class ChannelsAgainstModel(RuleBasedStateMachine):
 
 TestChannelsAgainstModel = ChannelsAgainstModel.TestCase
 TestChannelsAgainstModel.settings = settings(stateful_step_count=40)
+
+
+PLAIN, SUBSCRIPTIONS = 1, [2, 3, 4]
+TERMS = st.tuples(
+    st.integers(1, 2),
+    st.sampled_from(["block", "drop_oldest", "block", "drop_newest", "disconnect"]),
+)
+SENDERS, RECEIVERS = st.sampled_from([BROADCAST, PLAIN]), st.sampled_from([*SUBSCRIPTIONS, PLAIN])
+MIXED_SIDES = st.lists(
+    st.tuples(st.just("send"), SENDERS) | st.tuples(st.just("recv"), RECEIVERS),
+    min_size=1,
+    max_size=3,
+    unique=True,
+)
+
+
+class BroadcastAgainstModel(ChannelsAgainstModel):
+    """A broadcast, a plain channel and three subscriptions, which come and go."""
+
+    @initialize(replay=st.integers(0, 3), capacity=st.integers(0, 1), terms=st.tuples(*[TERMS] * 3))
+    def make_channels(self, replay, capacity, terms):
+        self.model = ModelWithBroadcast([replay, capacity, 0, 0, 0])
+        self.channels = [Broadcast(replay), Channel(capacity), None, None, None]
+        for index, each in zip(SUBSCRIPTIONS, terms, strict=True):
+            self.subscribe(index, each)
+
+    def subscribe(self, index, terms):
+        self.channels[index] = self.channels[BROADCAST].subscribe(*terms)
+        self.model.subscribe(index, *terms)
+
+    @rule(index=st.sampled_from(SUBSCRIPTIONS), terms=TERMS)
+    def subscribe_again(self, index, terms):
+        self.channels[index].close()
+        self.model.close(index)
+        self.subscribe(index, terms)
+
+    @rule(sides=MIXED_SIDES)
+    def try_now(self, sides):
+        super().try_now(sides)
+
+    @rule(sides=MIXED_SIDES)
+    def wait(self, sides):
+        super().wait(sides)
+
+    @rule(count=st.integers(1, 5))
+    def send_many(self, count):
+        super().send_many(BROADCAST, count)
+
+    @rule(channel=RECEIVERS, limit=st.integers(1, 5))
+    def recv_many(self, channel, limit):
+        super().recv_many(channel, limit)
+
+    @rule(channel=RECEIVERS | SENDERS, really=st.integers(0, 3))
+    def sometimes_close(self, channel, really):
+        super().sometimes_close(channel, really)
+
+    @invariant()
+    def agrees(self):
+        self.the_same_waits_have_ended()
+        model, broadcast = self.model, self.channels[BROADCAST]
+        assert [len(each) for each in self.channels] == [len(each) for each in model.buffers]
+        assert [each.closed for each in self.channels] == model.closed
+        assert broadcast.subscribers == len(model.overflows)
+        assert broadcast.can_send() == model.can("send", BROADCAST)
+        assert broadcast.stats().waiting_senders == len(model.waiting("send", BROADCAST))
+        for index in SUBSCRIPTIONS:
+            subscription = self.channels[index]
+            assert subscription.can_recv() == model.can("recv", index)
+            assert subscription.stats().waiting_receivers == len(model.waiting("recv", index))
+
+
+TestBroadcastAgainstModel = BroadcastAgainstModel.TestCase
+TestBroadcastAgainstModel.settings = settings(stateful_step_count=40)

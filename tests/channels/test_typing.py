@@ -9,9 +9,11 @@ import pytest
 from tests.support import ROOT
 
 PROGRAM = """
-from typing import assert_type
+from signal import SIGTERM, Signals
+from typing import Any, assert_type
 
 from chankit import Channel, Group, Received, Receiver, Sender, Task, after, go, select
+from chankit import Broadcast, aselect, deadline, readable, signals
 
 jobs = Channel[int](8)
 jobs.send(1)
@@ -47,6 +49,39 @@ async def fetch(x: int) -> str:
 with Group() as group:
     assert_type(group.go(fetch, 1), Task[str])
     group.go(double, "1")  # wrong
+
+news = Broadcast[int](replay=1)
+news.send(1)
+news.send("1")  # wrong
+news.sending("1")  # wrong
+news.recv()  # wrong
+select(news)  # wrong
+news.subscribe(overflow="drop")  # wrong
+news.subscribe().send(1)  # wrong
+text = news.subscribe().recv()  # wrong
+assert_type(Broadcast(of=str).subscribe().recv(), str)
+as_sender: Sender[int] = news
+as_receiver: Receiver[int] = news.subscribe()
+with news.subscribe() as feed:
+    assert_type(feed.recv(), int)
+with signals(SIGTERM) as stop:
+    assert_type(stop.recv(), Signals)
+
+match select(jobs, feed, jobs.receiver, None, out=news.sending(1), timeout=1):
+    case Received(_, value):
+        assert_type(value, int)
+if isinstance(by_key := select({"feed": feed}), Received):
+    assert_type(by_key.value, int)
+if isinstance(mixed := select(jobs, stop), Received):
+    assert_type(mixed.value, Any)
+if isinstance(with_a_file := select(jobs, readable(0)), Received):
+    assert_type(with_a_file.value, Any)
+
+async def first(feeds: list[Receiver[int]]) -> int:
+    with deadline(1):  # were it able to swallow an exception, a return would be missing
+        outcome = await aselect(*feeds)
+        assert isinstance(outcome, Received)
+        return assert_type(outcome.value, int)
 """
 
 

@@ -1,5 +1,7 @@
 import inspect
 
+import pytest
+
 from chankit import Channel, Group, after, dump, select
 from tests.channels.waits import waiting
 from tests.support import until
@@ -28,3 +30,17 @@ def test_dump_names_the_task_the_channel_and_the_line():
         in text
     )
     assert "'jobs'" not in dump()
+
+
+@pytest.mark.parametrize("with_default", [False, True])
+def test_a_wait_in_an_async_generator_shows_its_own_line(with_default):
+    async def events():
+        yield await Channel(name="events").arecv()
+
+    async def reader():
+        await anext(events(), *[None] * with_default)
+
+    with Group(cancel_on_exit=True) as group:
+        group.go(reader)
+        line = inspect.getsourcelines(events)[1] + 1
+        until(lambda: f"recv on channel 'events' at {__file__}:{line}" in dump())

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from chankit import Cancelled, Channel, Group, Task, asleep, go, now, shielded, sleep
+from chankit import Cancelled, Channel, Group, Task, asleep, dump, go, now, select, shielded, sleep
 from tests.channels.waits import each_receive, each_send, entries, park, waiting
 from tests.support import auntil, until
 
@@ -83,8 +83,61 @@ def test_cancelling_a_waiter_spares_the_task():
 
 
 def test_a_bare_failure_is_printed_and_kept(capsys):
-    assert isinstance(go(int, "x").exception(), ValueError)
+    until((task := go(int, "x")).done)
+    assert isinstance(task.exception(), ValueError)
     assert "task 'int'" in capsys.readouterr().err
+
+
+def fail_once_waited_for(call):
+    until(lambda: f"{call} on task 'fail_once_waited_for'" in dump())
+    raise OSError
+
+
+async def awaited(task):
+    return await task
+
+
+@pytest.mark.parametrize(
+    "wait", [Task.result, Task.exception, lambda task: asyncio.run(awaited(task))]
+)
+def test_a_bare_failure_goes_only_to_a_caller_who_is_waiting(wait, capsys):
+    try:
+        failure = wait(go(fail_once_waited_for, "wait"))
+    except OSError as raised:
+        failure = raised
+    assert isinstance(failure, OSError)
+    assert capsys.readouterr().err == ""
+
+
+def test_a_select_is_not_waiting_for_the_failure(capsys):
+    select(go(fail_once_waited_for, "select"))
+    assert "OSError" in capsys.readouterr().err
+
+
+async def test_a_failure_is_printed_if_its_caller_gives_up_at_the_last_moment(capsys):
+    gate = Channel()
+    task = go(lambda: 1 / gate.recv())
+    caller = asyncio.create_task(awaited(task))
+    await asyncio.sleep(0)
+    gate.send(0)
+    until(task.done)
+    assert capsys.readouterr().err == ""
+    caller.cancel()
+    await asyncio.wait([caller])
+    assert capsys.readouterr().err.count("ZeroDivisionError") == 1
+
+
+async def test_asyncio_wait_takes_tasks():
+    gate = Channel()
+    tasks = {go(gate.recv), go(gate.arecv), asyncio.create_task(gate.arecv())}
+    assert await asyncio.wait(tasks, timeout=0) == (set(), tasks)
+    assert not any(task._done_callbacks for task in tasks if isinstance(task, Task))
+    for left in 2, 1, 0:
+        go(gate.send, None)
+        done, tasks = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        assert (len(done), len(tasks)) == (1, left)
+    until((finished := go(int)).done)
+    assert await asyncio.wait([finished]) == ({finished}, set())
 
 
 def test_a_bare_task_inherits_context_but_no_cancellation():
