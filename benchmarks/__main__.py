@@ -24,6 +24,7 @@ MODULES = {
     "pipeline": [],
     "training": [],
     "batcher": [],
+    "services": [],
     "demo": [],
     "gpu": [],
     "graph": [],

@@ -56,7 +56,7 @@ class Backlog:
             self._unfinished.add(call)
             if self.is_closing:
                 raise RuntimeError("cannot submit a call to a ProcessPool after its shutdown")
-            if not self.queue._state.send_at_once(call):
+            if not self.queue._state.send_at_once(call, False):
                 with shielded():  # it never waits
                     self.queue.send(call)
         except BaseException:

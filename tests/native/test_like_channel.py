@@ -24,6 +24,7 @@ BORROWED = {
         an_item_taken_as_the_send_expires_counts_as_sent a_huge_timeout_waits odd_timeouts
         the_last_of_several_senders_closes_the_channel the_first_sender_to_fail_closes_the_channel
         send_many_says_how_many_went recv_many_waits_for_the_first_item_only
+        overflow_drops_and_counts
     """,
     test_asyncio: """
         an_item_handed_to_a_cancelled_task_is_put_back
@@ -73,8 +74,8 @@ class Numbered(ItemType):
 
 
 class AnyObjects(NativeChannel):
-    def __init__(self, capacity=0, name=None):
-        super().__init__(min(capacity, 10_000), of="int64", name=name)
+    def __init__(self, capacity=0, **options):
+        super().__init__(min(capacity, 10_000), of="int64", **options)
         self._state.retype(Numbered())
 
 

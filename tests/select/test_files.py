@@ -22,7 +22,6 @@ from chankit import (
     select,
     writable,
 )
-
 from tests.support import run_python, until
 
 files = sys.modules[readable.__module__]

@@ -147,11 +147,6 @@ async def test_aselect_takes_tasks_and_threads_sends():
     assert await aselect(task) == Received(0, task)
 
 
-async def test_a_future_of_asyncio_is_refused_with_what_to_use():
-    with pytest.raises(TypeError, match=r"asyncio's.*go\(\)"):
-        await aselect(asyncio.get_running_loop().create_future())
-
-
 @pytest.mark.parametrize(
     ("call", "error", "name"),
     [

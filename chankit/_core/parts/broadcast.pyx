@@ -31,7 +31,7 @@ cdef class BroadcastState(ChannelState):
         closed = self if shut is self.shut else f"the subscription to {self}"
         return ChannelClosed(f"{closed} is closed", shut.error)
 
-    cpdef bint send_at_once(self, item, bint may_spin=False) except -1:
+    cpdef bint send_at_once(self, item, bint may_spin) except -1:
         if is_alert():
             return False
         self.check(item)
@@ -187,7 +187,7 @@ cdef class SubscriptionState(ChannelState):
         port.monitor, port.queue, port.subscription = self.broadcast, self.receivers, self
         return port
 
-    cpdef object recv_at_once(self, bint may_spin=False):
+    cpdef object recv_at_once(self, bint may_spin):
         cdef int64_t ticket = 0
         if is_alert():
             return blocked

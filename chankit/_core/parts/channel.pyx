@@ -287,7 +287,7 @@ cdef class ChannelState(Monitor):
 
     # Whole steps, for a caller that does not wait.
 
-    cpdef bint send_at_once(self, item, bint may_spin=False) except -1:
+    cpdef bint send_at_once(self, item, bint may_spin) except -1:
         """Send, if this is a plain channel and the call needs no care. Return whether it did.
 
         A subclass whose peers are slow to wake it may first spin for a moment, if `may_spin`.
@@ -302,7 +302,7 @@ cdef class ChannelState(Monitor):
             if not self.leave_if_quiet():
                 self.leave()
 
-    cpdef object recv_at_once(self, bint may_spin=False):
+    cpdef object recv_at_once(self, bint may_spin):
         """Likewise. Return the item, or `BLOCKED`."""
         return blocked if type(self) is not ChannelState or is_alert() else self.take_one()
 

@@ -12,6 +12,7 @@ import sys
 
 cdef dict modules = sys.modules
 cdef object adopt_thread, adopt_task, adopt_trio_task
+cdef list running_library = []  # once trio is loaded: where it says that a thread is running it
 
 cdef enum:
     CALLS_FOR_EACH_REVIEW = 64
@@ -110,11 +111,17 @@ cpdef object running_loop():
 
 
 cpdef inline bint in_trio() except -1:
-    """Whether the caller is a trio task. It does not import trio to find out."""
-    lowlevel = modules.get("trio.lowlevel")
-    if lowlevel is None:
+    """Whether the caller is a trio task. It does not import trio to find out.
+
+    Many programs load trio and never run it. Asking sniffio first spares them a Python call.
+    """
+    if not running_library:
+        if "trio.lowlevel" not in modules or "sniffio" not in modules:
+            return False
+        running_library.append(modules["sniffio"].thread_local)
+    if running_library[0].name != "trio":
         return False
-    ask = getattr(lowlevel, "in_trio_task", None)  # it may be half imported, or before 0.29
+    ask = getattr(modules["trio.lowlevel"], "in_trio_task", None)  # since trio 0.29
     return ask is not None and ask()
 
 

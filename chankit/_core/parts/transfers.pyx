@@ -39,12 +39,12 @@ cpdef Transfer receive_from(ChannelState state, timeout):
 
 cpdef bint asend_at_once(ChannelState state, item, timeout) except -1:
     seconds_of(timeout)
-    return not in_trio() and state.send_at_once(item)
+    return not in_trio() and state.send_at_once(item, False)
 
 
 cpdef object arecv_at_once(ChannelState state, timeout):
     seconds_of(timeout)
-    return blocked if in_trio() else state.recv_at_once()
+    return blocked if in_trio() else state.recv_at_once(False)
 
 
 cdef inline bint has_time_to_spin(timeout) except -1:
