@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import math
 from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-from chankit._core.compiled import TIMED_OUT, Monitor, Waiter
+from chankit._core.compiled import Monitor, Suspension, TaskTimer
 from chankit._core.mailbox import mailbox_of
 from chankit._core.scope import CancelScope
 from chankit._core.strand import GuestStrand, ThreadStrand
@@ -29,7 +28,7 @@ class CoroutineStrand(GuestStrand):
     then owed, and raised by the next await or chankit call.
     """
 
-    __slots__ = ("_debt", "_delivered", "_requests", "call_soon", "loop", "mailbox")
+    __slots__ = ("_debt", "_delivered", "_requests", "call_soon", "loop", "mailbox", "spare_timer")
 
     _task: Callable[[], asyncio.Task[Any] | None]
 
@@ -40,13 +39,21 @@ class CoroutineStrand(GuestStrand):
         self._delivered: CancelScope | None = None  # the last cause that the task was told of
         self._requests = 0  # our own calls of Task.cancel(), not yet withdrawn
         self._debt: _Debt | None = None
+        self.spare_timer: TaskTimer | None = None
         super().__init__(host, task)
 
     def ledger(self) -> _Ledger:
         return _Ledger(self)
 
     def suspension(self, verb: str) -> Suspension:
-        return Suspension(self)
+        return Suspension(self, self.loop.create_future(), self.foreign_requests())
+
+    def new_timer(self) -> TaskTimer:
+        if self.simulated or (task := self._task()) is None:  # printed schedules count callbacks
+            return TaskTimer(self.loop, self.runtime, kept=False)
+        timer = TaskTimer(self.loop, self.runtime, kept=True)
+        task.add_done_callback(timer.retire)
+        return timer
 
     def checkpoint(self, verb: str, subjects: Sequence[Monitor] = ()) -> None:
         if debt := self._collect_debt():
@@ -86,6 +93,14 @@ class CoroutineStrand(GuestStrand):
         """How many calls of `Task.cancel()` by others still stand."""
         task = self._task()
         return task.cancelling() - self._requests if task else 0
+
+    def postpone(self, error: BaseException, requests_before: int) -> bool:
+        """If `error` is asyncio's cancellation of a wait, owe it and return true."""
+        if not isinstance(error, asyncio.CancelledError):
+            return False
+        # A task that cancelled itself before it parked had that request counted already.
+        self.owe(error, min(requests_before, self.foreign_requests() - 1))
+        return True
 
     def owe(self, swallowed: asyncio.CancelledError, requests_before: int) -> None:
         """Raise its like again, unless whoever asked withdraws the request first."""
@@ -150,65 +165,3 @@ def _cancellation_behind(error: BaseException | None) -> asyncio.CancelledError 
     while error is not None and not isinstance(error, asyncio.CancelledError):
         error = error.__context__
     return error
-
-
-class Suspension:
-    """How one wait of a coroutine sleeps and is woken.
-
-    Attributes:
-        orphan_signs: each says whether nobody is left to take a delivery. A step calls them.
-    """
-
-    __slots__ = ("_future", "_requests_before", "_strand", "_timer", "orphan_signs")
-
-    def __init__(self, strand: CoroutineStrand) -> None:
-        self._strand = strand
-        self._future: asyncio.Future[None] = strand.loop.create_future()
-        self._timer: asyncio.TimerHandle | None = None
-        self._requests_before = strand.foreign_requests()
-        self.orphan_signs = self._future.done, strand.mailbox.is_closed
-
-    def wake(self) -> None:
-        # Only a running task proves that the loop is awake. A signal handler also runs on the
-        # loop's thread, but perhaps in the middle of its sleep.
-        loop = self._strand.loop
-        if asyncio._get_running_loop() is loop and asyncio.current_task(loop) is not None:
-            self._resolve()
-        elif not self._future.done():
-            self._strand.call_soon(self._resolve)
-
-    def suspend(self, waiter: Waiter, timeout: float) -> asyncio.Future[None]:
-        if timeout != math.inf:
-            deadline = self._strand.runtime.now() + timeout
-            self._timer = self._strand.loop.call_later(timeout, self._expire, waiter, deadline)
-        return self._future
-
-    def resume(self) -> None:
-        """Tidy up after `suspend`, however it ended."""
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
-        if self._strand.alert:  # a cancellation that lost the claim still ends the next await
-            self._strand.rescoped()
-
-    def postpone(self, error: BaseException) -> bool:
-        """If `error` is asyncio's cancellation, owe it and return true."""
-        if not isinstance(error, asyncio.CancelledError):
-            return False
-        # A task that cancelled itself before it parked had that request counted already.
-        before = min(self._requests_before, self._strand.foreign_requests() - 1)
-        self._strand.owe(error, before)
-        return True
-
-    def _expire(self, waiter: Waiter, deadline: float) -> None:
-        early = deadline - self._strand.runtime.now()
-        if early > 1e-6:  # uvloop's clock has whole milliseconds
-            delay = max(early, 1e-3)
-            self._timer = self._strand.loop.call_later(delay, self._expire, waiter, deadline)
-        else:
-            waiter.end(TIMED_OUT)
-            self._resolve()
-
-    def _resolve(self) -> None:
-        if not self._future.done():
-            self._future.set_result(None)

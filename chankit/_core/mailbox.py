@@ -42,7 +42,8 @@ class Mailbox:
             self._callbacks.clear()
         else:
             self._callbacks.append(callback)
-            self._announce()
+            if self._round is not self._announced:
+                self._announce()
 
     def post_alone(self, callback: Callback) -> None:
         """`post` for a simulation, whose printed schedules count the loop's callbacks."""
@@ -63,10 +64,13 @@ class Mailbox:
                 raise
 
     def _deliver(self) -> None:
-        self._round, callbacks = object(), self._callbacks
+        self._round = round_ = object()
+        callbacks = self._callbacks
         try:
             for _ in range(len(callbacks)):
                 callbacks[0]()  # each is safe to repeat, so it stays until it has surely run
+                if self._round is not round_:  # a task ran the loop again, as nest_asyncio lets it
+                    break
                 callbacks.popleft()
         except BaseException:
             if callbacks:

@@ -3,16 +3,30 @@
 from __future__ import annotations
 
 import math
+import types
 from collections.abc import Generator, Iterable
-from contextlib import suppress
-from types import FrameType
-from typing import Any
+from contextlib import closing, suppress
+from threading import get_ident
+from typing import Any, TypeVar
 
 import trio
 from trio import lowlevel
 
-from chankit._core.compiled import TIMED_OUT, Waiter
+from chankit._core.compiled import TIMED_OUT, Waiter, checkpoint_trio_with
 from chankit._core.strand import GuestStrand, ThreadStrand
+
+T = TypeVar("T")
+
+# All that a shielded checkpoint does is to yield this to trio, through two frames that cost more
+# than a whole transfer.
+with closing(lowlevel.cancel_shielded_checkpoint()) as _checkpoint:
+    _LET_OTHERS_RUN = _checkpoint.send(None)
+
+
+@types.coroutine
+def _let_others_run(result: T) -> Generator[Any, Any, T]:
+    yield _LET_OTHERS_RUN
+    return result
 
 
 class TrioStrand(GuestStrand):
@@ -22,40 +36,38 @@ class TrioStrand(GuestStrand):
     nothing is ever put back. A task must be rescheduled exactly once: by whoever empties `_asleep`.
     """
 
-    __slots__ = ("_asleep", "_token")
+    __slots__ = ("_asleep", "_thread_id", "_token")
 
     orphan_signs = loop = None
 
     # The two halves of trio's checkpoint, which every async call is.
     raise_if_cancelled = staticmethod(lowlevel.checkpoint_if_cancelled)
-    let_others_run = staticmethod(lowlevel.cancel_shielded_checkpoint)
+    let_others_run = staticmethod(_let_others_run)
 
     def __init__(self, host: ThreadStrand, task: lowlevel.Task) -> None:
-        self._token = lowlevel.current_trio_token()
+        self._token, self._thread_id = lowlevel.current_trio_token(), get_ident()
         self._asleep: list[lowlevel.Task] = []
         super().__init__(host, task)
         self.is_trio = True
 
-    def suspension(self, verb: str) -> TrioStrand:
-        return self
-
     def suspend(self, waiter: Waiter, timeout: float) -> Generator[Any, None, None]:
-        return self._sleep(waiter, timeout).__await__()
-
-    def resume(self) -> None:
-        pass
+        self._asleep = [self._task()]
+        if timeout == math.inf:
+            return lowlevel.wait_task_rescheduled(self._abort).__await__()
+        return self._sleep_for(timeout).__await__()
 
     def postpone(self, error: BaseException) -> bool:
         return False
 
     @lowlevel.enable_ki_protection
     def wake(self) -> None:
-        # A signal handler may have stopped this very task on its way to sleep.
-        if (
-            lowlevel.in_trio_task()
-            and lowlevel.current_trio_token() is self._token
-            and lowlevel.current_task() is not self._task()
-        ):
+        # We may be a signal handler that has stopped this very task on its way to sleep, or trio
+        # in its own sleep.
+        try:
+            beside = get_ident() == self._thread_id and lowlevel.current_task() is not self._task()
+        except RuntimeError:
+            beside = False
+        if beside:
             self._reschedule_if_claimed()
         else:
             with suppress(trio.RunFinishedError):
@@ -65,34 +77,31 @@ class TrioStrand(GuestStrand):
         task = self._task()
         return str(task.name) if task else "a finished task"
 
-    def frames(self) -> Iterable[FrameType]:
+    def frames(self) -> Iterable[types.FrameType]:
         task = self._task()
         return self._frames_of(task and task.coro)
 
     @lowlevel.enable_ki_protection
-    async def _sleep(self, waiter: Waiter, timeout: float) -> None:
-        self._asleep.append(lowlevel.current_task())
-        if timeout == math.inf:
+    async def _sleep_for(self, timeout: float) -> None:
+        with trio.move_on_after(timeout):
             await lowlevel.wait_task_rescheduled(self._abort)
-        else:
-            with trio.move_on_after(timeout):
-                await lowlevel.wait_task_rescheduled(self._abort)
 
     def _reschedule_if_claimed(self) -> None:
         # The wake may be a late one, for an earlier wait.
-        if (waiter := self.waiter) is not None and waiter.is_claimed() and (task := self._rouse()):
+        if (waiter := self.waiter) is not None and waiter.is_claimed():
+            try:
+                task = self._asleep.pop()
+            except IndexError:
+                return
             lowlevel.reschedule(task)
 
     def _abort(self, raise_cancel: object) -> lowlevel.Abort:
-        waiter = self.waiter
-        if waiter is not None and (task := self._rouse()):
+        asleep, self._asleep = self._asleep, []
+        if asleep and (waiter := self.waiter) is not None:
             if waiter.end(TIMED_OUT):
                 return lowlevel.Abort.SUCCEEDED
-            lowlevel.reschedule(task)  # a delivery came first, and it stands
+            lowlevel.reschedule(asleep.pop())  # a delivery came first, and it stands
         return lowlevel.Abort.FAILED
 
-    def _rouse(self) -> lowlevel.Task | None:
-        try:
-            return self._asleep.pop()
-        except IndexError:
-            return None
+
+checkpoint_trio_with(lowlevel.checkpoint_if_cancelled, _let_others_run)

@@ -16,11 +16,11 @@ from chankit._core.compiled import (
     Selectable,
     SendingCalls,
     arecv_at_once,
+    arecv_later,
     asend_at_once,
+    asend_later,
     checked_limit,
     fill_batch,
-    receive_from,
-    send_to,
 )
 from chankit._core.errors import ChannelClosed
 from chankit._core.outcomes import Outcome, Received
@@ -105,7 +105,7 @@ class Sender(_End, SendingCalls[T_contra], Generic[T_contra]):
     async def asend(self, item: T_contra, *, timeout: float | None = None) -> None:
         """`send` for coroutines. If asyncio cancels it after delivery, the next await raises."""
         if not asend_at_once(state := self._state, item, timeout):
-            await send_to(state, item, timeout)
+            await asend_later(state, item, timeout)
 
     async def asend_many(self, items: Iterable[T_contra], *, timeout: float | None = None) -> None:
         """`send_many` for coroutines."""
@@ -159,7 +159,7 @@ class Receiver(_End, ReceivingCalls[T_co], Generic[T_co]):
     async def arecv(self, *, timeout: float | None = None) -> T_co:
         """`recv` for coroutines. If asyncio cancels it after a hand-off, the item is put back."""
         item: T_co = arecv_at_once(state := self._state, timeout)
-        return await receive_from(state, timeout) if item is BLOCKED else item
+        return await arecv_later(state, timeout) if item is BLOCKED else item
 
     async def arecv_many(self, limit: int, *, timeout: float | None = None) -> list[T_co]:
         """`recv_many` for coroutines."""

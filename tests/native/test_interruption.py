@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from chankit import Channel, ChannelClosed, select
-from chankit._core.aio import Suspension
+from chankit._core.mailbox import Mailbox
 from chankit.native import layout, parking
 from tests.channels.waits import park, waiting
 from tests.core.test_interruption import at_every_point, ctrl_c, interrupted_at
@@ -56,11 +56,11 @@ def test_a_loop_that_is_interrupted_as_it_is_woken_can_be_run_again():
 
 @pytest.mark.parametrize("send", [stages.send, lambda channel, item, _: channel.send(item)])
 def test_ctrl_c_in_the_waking_of_a_loop_that_watches_no_sockets(send, monkeypatch):
-    def interrupted_once(waiter):
-        interruptions.pop()() if interruptions else wake(waiter)
+    def interrupted_once(mailbox, callback):
+        interruptions.pop()() if interruptions else post(mailbox, callback)
 
-    channel, interruptions, wake = integers(), [ctrl_c], Suspension.wake
-    monkeypatch.setattr(Suspension, "wake", interrupted_once)
+    channel, interruptions, post = integers(), [ctrl_c], Mailbox.post
+    monkeypatch.setattr(Mailbox, "post", interrupted_once)
     with asyncio.Runner(loop_factory=LikeWindows) as runner:
         receiver = runner.get_loop().create_task(channel.arecv())
         runner.run(auntil(lambda: waiting(channel)))

@@ -37,6 +37,7 @@ cdef class Operation(Waiter):
     cdef readonly object scope  # the cancel scope that it waits under
     cdef double timeout
     cdef bint cancellable
+    cdef bint has_asked_trio  # whether it is cancelled
 
     def __init__(self, str verb, Port port, timeout=None, bint cancellable=True):
         self.prepare(verb, [] if port is None else [port], seconds_of(timeout))
@@ -81,18 +82,18 @@ cdef class Operation(Waiter):
             if strand.borrowed is not None:
                 raise RuntimeError(f"cannot await {self.verb} inside locked()")
             self.check_in(strand)
-        if strand.is_trio and self.cancellable:
+        if strand.is_trio and self.cancellable and not self.has_asked_trio:
             yield from strand.raise_if_cancelled().__await__()
         suspension = None
         if waits:
-            self.sleeper = suspension = strand.suspension(self.verb)
+            self.sleeper = suspension = strand if strand.is_trio else strand.suspension(self.verb)
             self.orphan_signs = suspension.orphan_signs
         try:
             if not self.begin(strand, waits) and waits:
                 self.park(strand)
                 yield from suspension.suspend(self, self.timeout)
             elif strand.is_trio:
-                yield from strand.let_others_run().__await__()
+                yield from strand.let_others_run(None)
             return self.finish(strand)
         except BaseException as error:
             if self.abandon() and waits and suspension.postpone(error):
@@ -101,7 +102,8 @@ cdef class Operation(Waiter):
         finally:
             if waits:
                 strand.swap_waiter(None)
-                suspension.resume()
+                if not strand.is_trio:
+                    (<Suspension?>suspension).resume()
 
     cdef bint begin(self, StrandBase strand, bint waits) except -1:
         """Act now if possible, and return true. Else, if it `waits`, stand in the queue."""

@@ -111,18 +111,22 @@ cpdef object running_loop():
 
 
 cpdef inline bint in_trio() except -1:
-    """Whether the caller is a trio task. It does not import trio to find out.
+    """Whether this thread is running trio. It does not import trio to find out.
 
-    Many programs load trio and never run it. Asking sniffio first spares them a Python call.
+    Many programs load trio and never run it, so this asks sniffio, which needs no Python call.
     """
     if not running_library:
         if "trio.lowlevel" not in modules or "sniffio" not in modules:
             return False
         running_library.append(modules["sniffio"].thread_local)
-    if running_library[0].name != "trio":
-        return False
-    ask = getattr(modules["trio.lowlevel"], "in_trio_task", None)  # since trio 0.29
-    return ask is not None and ask()
+    return running_library[0].name == "trio"
+
+
+cdef object trio_task():
+    try:
+        return modules["trio.lowlevel"].current_task()
+    except RuntimeError:  # between two tasks, as in a signal handler
+        return None
 
 
 cpdef StrandBase current_strand():
@@ -133,9 +137,9 @@ cpdef StrandBase current_strand():
     task = None if loop is None else modules["asyncio"].current_task(loop)
     adopt = adopt_task
     if task is None:
-        if not in_trio():
+        task, adopt = trio_task() if in_trio() else None, adopt_trio_task
+        if task is None:
             return host
-        task, adopt = modules["trio.lowlevel"].current_task(), adopt_trio_task
     guest = host.guests.get(<size_t><PyObject *>task)
     return adopt(host, task) if guest is None else guest
 

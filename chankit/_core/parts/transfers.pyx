@@ -27,24 +27,12 @@ cdef Transfer new_transfer(str verb, Port port, double timeout):
     return transfer
 
 
-cpdef Transfer send_to(ChannelState state, item, timeout):
+cdef Transfer send_to(ChannelState state, item, timeout):
     return new_transfer("send", state.sending(item), seconds_of(timeout))
 
 
-cpdef Transfer receive_from(ChannelState state, timeout):
+cdef Transfer receive_from(ChannelState state, timeout):
     return new_transfer("recv", state.receiving(), seconds_of(timeout))
-
-
-# A coroutine's first try. Trio's tasks leave even a ready call to an operation, for its checkpoint.
-
-cpdef bint asend_at_once(ChannelState state, item, timeout) except -1:
-    seconds_of(timeout)
-    return not in_trio() and state.send_at_once(item, False)
-
-
-cpdef object arecv_at_once(ChannelState state, timeout):
-    seconds_of(timeout)
-    return blocked if in_trio() else state.recv_at_once(False)
 
 
 cdef inline bint has_time_to_spin(timeout) except -1:
@@ -114,7 +102,7 @@ cdef class BatchSend:
                 if is_trio and self.sent + 1 < len(self.items):
                     yield from current_strand().raise_if_cancelled().__await__()
             if is_trio:
-                yield from current_strand().let_others_run().__await__()
+                yield from current_strand().let_others_run(None)
         except BaseException as error:
             self.cut_short_by(error)
             raise
