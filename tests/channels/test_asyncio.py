@@ -3,10 +3,12 @@
 import asyncio
 import gc
 import threading
+import time
+from contextlib import closing
 
 import pytest
 
-from chankit import Channel, ChannelClosed, Group, asleep, now
+from chankit import Channel, ChannelClosed, Group, asleep, go, now
 from tests.channels.waits import ASYNC_RECEIVES, ASYNC_SENDS, each, entries, waiting
 from tests.support import auntil
 
@@ -175,3 +177,44 @@ async def test_an_owed_cancellation_keeps_its_message(wait):
     channel.recv(timeout=0)
     task.cancel("mine")
     await task
+
+
+async def test_tasks_that_threads_keep_waking_do_not_starve_their_loop():
+    async def pass_on(inbox, outbox):
+        async for _ in inbox:
+            steps.append(turns)
+            go(outbox.send, None).result()
+
+    ping, pong, steps, turns = Channel(1), Channel(1), [], 0
+    async with Group(cancel_on_exit=True) as group:
+        group.go(pass_on, ping, pong), group.go(pass_on, pong, ping)
+        await asyncio.sleep(0)
+        ping.send(None)
+        while len(steps) < 20:
+            turns += 1
+            await asyncio.sleep(0)
+    assert len(set(steps)) == len(steps)
+
+
+async def test_a_tasks_timed_waits_each_keep_their_own_time():
+    channel, loop = Channel(), asyncio.get_running_loop()
+    for earlier in 3600, 0.005:
+        loop.call_soon(channel.send, "item")
+        assert await channel.arecv(timeout=earlier) == "item"
+        start = time.monotonic()
+        with pytest.raises(TimeoutError):
+            await channel.arecv(timeout=0.02)
+        assert 0.02 <= time.monotonic() - start < 30
+
+
+def test_a_tasks_timed_waits_share_one_timer_which_ends_with_it():
+    async def listen():
+        for _ in range(100):
+            loop.call_soon(channel.send, None)
+            await channel.arecv(timeout=3600)
+        return len(loop._scheduled)
+
+    channel = Channel()
+    with closing(asyncio.new_event_loop()) as loop:
+        assert loop.run_until_complete(listen()) == 1
+        assert all(timer.cancelled() for timer in loop._scheduled)
