@@ -5,6 +5,7 @@ nav:
   - channels.md
   - tasks.md
   - asyncio.md
+  - services.md
   - processes.md
   - pipelines.md
   - training.md

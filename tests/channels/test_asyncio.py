@@ -189,7 +189,7 @@ async def test_tasks_that_threads_keep_waking_do_not_starve_their_loop():
     async with Group(cancel_on_exit=True) as group:
         group.go(pass_on, ping, pong), group.go(pass_on, pong, ping)
         await asyncio.sleep(0)
-        ping.send(None)
+        go(ping.send, None).result()
         while len(steps) < 20:
             turns += 1
             await asyncio.sleep(0)

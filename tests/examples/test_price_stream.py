@@ -12,9 +12,9 @@ import time
 from contextlib import ExitStack, closing, contextmanager
 
 import price_stream
-import pytest
+import psutil
 
-from chankit import Broadcast
+from chankit import Broadcast, TimedOut, readable, select
 from tests.support import PATIENCE, ROOT
 
 GOODBYE = b"event: goodbye\ndata: the server is stopping\n\n"
@@ -103,14 +103,18 @@ def test_300_clients_lose_nothing_beside_stuck_ones_and_get_a_goodbye():
         audience = stack.enter_context(closing(Audience(clients)))
         audience.read_until(lambda: all(b"id: " in each for each in audience.heard.values()))
 
-        stuck = stack.enter_context(subscribe(port, buffer=1024))
-        process = pytest.importorskip("psutil").Process(server.pid)
-        watched, since = audience.heard[clients[0]], len(audience.heard[clients[0]])
-        audience.read_until(lambda: len(watched) > since + 50_000)
-        descriptors = process.num_fds()
-        stack.enter_context(subscribe(port, buffer=1024))  # this one is stuck at the shutdown
-        audience.read_until(lambda: process.num_fds() > descriptors)
+        def add_a_stuck_client():
+            client = stack.enter_context(subscribe(port, buffer=1024))
+            audience.read_until(lambda: select(readable(client), timeout=0) != TimedOut())
+            return client
+
+        process = psutil.Process(server.pid)
+        descriptors, cut_off = process.num_fds(), add_a_stuck_client()
         audience.read_until(lambda: process.num_fds() == descriptors)
+
+        stuck_at_the_end, watched = add_a_stuck_client(), audience.heard[clients[0]]
+        more_than_the_system_buffers = len(watched) + 60_000
+        audience.read_until(lambda: len(watched) > more_than_the_system_buffers)
 
         server.send_signal(signal.SIGTERM)
         signalled = time.monotonic()
@@ -118,7 +122,9 @@ def test_300_clients_lose_nothing_beside_stuck_ones_and_get_a_goodbye():
         assert time.monotonic() - signalled < 2
         sent, last_line = server.stdout.read().split()
         assert (server.returncode, last_line) == (0, "stopped")
-        assert GOODBYE not in stuck.makefile("rb").read()
+        for client in cut_off, stuck_at_the_end:
+            with client.makefile("rb") as rest:
+                assert GOODBYE not in rest.read()
 
     bodies = [body_of(each) for each in audience.heard.values()]
     longest = max(bodies, key=len)
