@@ -2,9 +2,13 @@ site_name: chankit
 theme: readthedocs
 nav:
   - index.md
+  - tutorial.md
+  - choosing.md
+  - recipes.md
   - channels.md
   - tasks.md
   - asyncio.md
+  - services.md
   - processes.md
   - pipelines.md
   - training.md

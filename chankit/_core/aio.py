@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import math
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-from chankit._core.compiled import TIMED_OUT, Monitor, Waiter
+from chankit._core.compiled import Monitor, Suspension, TaskTimer
 from chankit._core.mailbox import mailbox_of
 from chankit._core.scope import CancelScope
-from chankit._core.strand import Strand, ThreadStrand
+from chankit._core.strand import GuestStrand, ThreadStrand
 
 
 class _Debt(NamedTuple):
@@ -22,7 +20,7 @@ class _Debt(NamedTuple):
     args: tuple[Any, ...]
 
 
-class CoroutineStrand(Strand):
+class CoroutineStrand(GuestStrand):
     """An asyncio task.
 
     Two kinds of cancellation meet here. Ours claims the parked waiter, or else falls back on
@@ -30,33 +28,32 @@ class CoroutineStrand(Strand):
     then owed, and raised by the next await or chankit call.
     """
 
-    __slots__ = (
-        "_debt",
-        "_delivered",
-        "_host",
-        "_requests",
-        "_task",
-        "call_soon",
-        "loop",
-        "mailbox",
-    )
+    __slots__ = ("_debt", "_delivered", "_requests", "call_soon", "loop", "mailbox", "spare_timer")
+
+    _task: Callable[[], asyncio.Task[Any] | None]
 
     def __init__(self, host: ThreadStrand, task: asyncio.Task[Any]) -> None:
-        super().__init__(host.runtime, host, id(task))
         self.loop = task.get_loop()
         self.mailbox = mailbox_of(self.loop)
-        self.call_soon = self.mailbox.post_alone if self.simulated else self.mailbox.post
-        self._host = host
-        self._task = weakref.KeyedRef(task, _forget_guest, (host.guests, host.alerted, id(task)))
+        self.call_soon = self.mailbox.post_alone if host.simulated else self.mailbox.post
         self._delivered: CancelScope | None = None  # the last cause that the task was told of
         self._requests = 0  # our own calls of Task.cancel(), not yet withdrawn
         self._debt: _Debt | None = None
-        host.guests[id(task)] = self
-        if self.is_cancelled():
-            self.alert = True
+        self.spare_timer: TaskTimer | None = None
+        super().__init__(host, task)
+
+    def ledger(self) -> _Ledger:
+        return _Ledger(self)
 
     def suspension(self, verb: str) -> Suspension:
-        return Suspension(self)
+        return Suspension(self, self.loop.create_future(), self.foreign_requests())
+
+    def new_timer(self) -> TaskTimer:
+        if self.simulated or (task := self._task()) is None:  # printed schedules count callbacks
+            return TaskTimer(self.loop, self.runtime, kept=False)
+        timer = TaskTimer(self.loop, self.runtime, kept=True)
+        task.add_done_callback(timer.retire)
+        return timer
 
     def checkpoint(self, verb: str, subjects: Sequence[Monitor] = ()) -> None:
         if debt := self._collect_debt():
@@ -72,9 +69,6 @@ class CoroutineStrand(Strand):
     def cancellation(self) -> BaseException:
         self._delivered = self.scope and self.scope.cause()
         return super().cancellation()
-
-    def _owns(self, scope: CancelScope) -> bool:
-        return scope.strand is self or scope is self._host.scope
 
     def rescoped(self) -> None:
         super().rescoped()
@@ -100,6 +94,14 @@ class CoroutineStrand(Strand):
         task = self._task()
         return task.cancelling() - self._requests if task else 0
 
+    def postpone(self, error: BaseException, requests_before: int) -> bool:
+        """If `error` is asyncio's cancellation of a wait, owe it and return true."""
+        if not isinstance(error, asyncio.CancelledError):
+            return False
+        # A task that cancelled itself before it parked had that request counted already.
+        self.owe(error, min(requests_before, self.foreign_requests() - 1))
+        return True
+
     def owe(self, swallowed: asyncio.CancelledError, requests_before: int) -> None:
         """Raise its like again, unless whoever asked withdraws the request first."""
         self._debt = _Debt(requests_before, swallowed.args)
@@ -121,24 +123,11 @@ class CoroutineStrand(Strand):
 
     def frames(self) -> Iterable[FrameType]:
         task = self._task()
-        awaited: Any = task and task.get_coro()
-        if getattr(awaited, "cr_running", False):
-            return self._host.frames()
-        frames: list[FrameType] = []
-        while frame := getattr(awaited, "cr_frame", None):
-            frames.append(frame)
-            awaited = awaited.cr_await
-        return reversed(frames)
+        return self._frames_of(task and task.get_coro())
 
 
-def _forget_guest(reference: Any) -> None:
-    guests, alerted, key = reference.key
-    guests.pop(key, None)
-    alerted.discard(key)
-
-
-class Ledger:
-    """Who has called `Task.cancel()` since a group's block began: chankit, or someone else."""
+class _Ledger:
+    """The `Ledger` of calls of `Task.cancel()`."""
 
     __slots__ = ("_foreign_before", "_own_before", "_strand")
 
@@ -149,10 +138,6 @@ class Ledger:
         self._foreign_before = debt.requests_before if debt else strand.foreign_requests()
 
     def settle(self, errors: Sequence[BaseException], *, overruled: bool) -> BaseException | None:
-        """Withdraw our calls. Return the `CancelledError` of `errors` that is not ours, if any.
-
-        If something else will come out (`overruled`), no cancellation is lost to it.
-        """
         strand = self._strand
         own, strand._requests = strand._requests - self._own_before, self._own_before
         if task := strand._task():
@@ -180,65 +165,3 @@ def _cancellation_behind(error: BaseException | None) -> asyncio.CancelledError 
     while error is not None and not isinstance(error, asyncio.CancelledError):
         error = error.__context__
     return error
-
-
-class Suspension:
-    """How one wait of a coroutine sleeps and is woken.
-
-    Attributes:
-        orphan_signs: each says whether nobody is left to take a delivery. A step calls them.
-    """
-
-    __slots__ = ("_future", "_requests_before", "_strand", "_timer", "orphan_signs")
-
-    def __init__(self, strand: CoroutineStrand) -> None:
-        self._strand = strand
-        self._future: asyncio.Future[None] = strand.loop.create_future()
-        self._timer: asyncio.TimerHandle | None = None
-        self._requests_before = strand.foreign_requests()
-        self.orphan_signs = self._future.done, strand.mailbox.is_closed
-
-    def wake(self) -> None:
-        # Only a running task proves that the loop is awake. A signal handler also runs on the
-        # loop's thread, but perhaps in the middle of its sleep.
-        loop = self._strand.loop
-        if asyncio._get_running_loop() is loop and asyncio.current_task(loop) is not None:
-            self._resolve()
-        elif not self._future.done():
-            self._strand.call_soon(self._resolve)
-
-    def suspend(self, waiter: Waiter, timeout: float) -> asyncio.Future[None]:
-        if timeout != math.inf:
-            deadline = self._strand.runtime.now() + timeout
-            self._timer = self._strand.loop.call_later(timeout, self._expire, waiter, deadline)
-        return self._future
-
-    def resume(self) -> None:
-        """Tidy up after `suspend`, however it ended."""
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
-        if self._strand.alert:  # a cancellation that lost the claim still ends the next await
-            self._strand.rescoped()
-
-    def postpone(self, error: BaseException) -> bool:
-        """If `error` is asyncio's cancellation, owe it and return true."""
-        if not isinstance(error, asyncio.CancelledError):
-            return False
-        # A task that cancelled itself before it parked had that request counted already.
-        before = min(self._requests_before, self._strand.foreign_requests() - 1)
-        self._strand.owe(error, before)
-        return True
-
-    def _expire(self, waiter: Waiter, deadline: float) -> None:
-        early = deadline - self._strand.runtime.now()
-        if early > 1e-6:  # uvloop's clock has whole milliseconds
-            delay = max(early, 1e-3)
-            self._timer = self._strand.loop.call_later(delay, self._expire, waiter, deadline)
-        else:
-            waiter.end(TIMED_OUT)
-            self._resolve()
-
-    def _resolve(self) -> None:
-        if not self._future.done():
-            self._future.set_result(None)

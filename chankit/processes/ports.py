@@ -7,19 +7,29 @@ Other processes ignore the monitor, so a port can become ready while that is hel
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from chankit._core.compiled import BLOCKED, Port
-from chankit.processes.shared import CLOSED, Delivery, Parcel
+from chankit._core.compiled import BLOCKED, ChannelState, Port, Shut
+from chankit.processes.shared import CLOSED, Courier, Delivery, Parcel, Ring
 
-if TYPE_CHECKING:
-    from chankit.processes.state import ProcessState
+
+class RingState(ChannelState):
+    """What a port needs of a channel's state. `ProcessState` is the only kind."""
+
+    ring: Ring
+    courier: Courier
+
+    def is_shared(self) -> bool:
+        raise NotImplementedError
+
+    def shut_result(self) -> Shut:
+        raise NotImplementedError
 
 
 class RingPort(Port):
     __slots__ = ("_changes",)
 
-    monitor: ProcessState
+    monitor: RingState
 
     @property
     def external(self) -> bool:  # type: ignore[override]
@@ -47,7 +57,7 @@ class RingPort(Port):
 class SendPort(RingPort):
     __slots__ = ("_parcel",)
 
-    def __init__(self, state: ProcessState, item: Any, parcel: Parcel | None = None) -> None:
+    def __init__(self, state: RingState, item: Any, parcel: Parcel | None = None) -> None:
         super().__init__(state, state.senders)
         self.item, self.sends = item, True
         self._parcel: Parcel | None = parcel or state.courier.pack(item)
@@ -70,7 +80,7 @@ class SealedPort(RingPort):
 
     __slots__ = ()
 
-    def __init__(self, state: ProcessState) -> None:
+    def __init__(self, state: RingState) -> None:
         super().__init__(state, state.receivers)
 
     def act(self, accept: Callable[[Any], bool] | None) -> Any:

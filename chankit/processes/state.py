@@ -14,17 +14,17 @@ import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple, cast
 
-from chankit._core.compiled import BLOCKED, ChannelState, Port, Shut
+from chankit._core.compiled import BLOCKED, Port, Shut
 from chankit._core.errors import ChannelClosed
 from chankit._core.frames import Place
 from chankit.channels.elements import ElementType
 from chankit.processes import arrivals, errors, pickling, watcher
 from chankit.processes.definitions import Reduced
-from chankit.processes.ports import ReceivePort, RingPort, SendPort
+from chankit.processes.ports import ReceivePort, RingPort, RingState, SendPort
 from chankit.processes.shared import CLOSED, Courier, Parcel, Ring
 
 
-class ProcessState(ChannelState, pickling.Crossing):
+class ProcessState(RingState, pickling.Crossing):
     """The base class's buffer stays empty."""
 
     def __init__(self, ring: Ring, element: ElementType, name: str | None, overflow: str) -> None:

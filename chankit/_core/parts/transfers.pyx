@@ -27,11 +27,11 @@ cdef Transfer new_transfer(str verb, Port port, double timeout):
     return transfer
 
 
-cpdef Transfer send_to(ChannelState state, item, timeout):
+cdef Transfer send_to(ChannelState state, item, timeout):
     return new_transfer("send", state.sending(item), seconds_of(timeout))
 
 
-cpdef Transfer receive_from(ChannelState state, timeout):
+cdef Transfer receive_from(ChannelState state, timeout):
     return new_transfer("recv", state.receiving(), seconds_of(timeout))
 
 
@@ -57,11 +57,12 @@ cpdef Py_ssize_t checked_limit(limit) except -1:
 cpdef list fill_batch(ChannelState state, first, Py_ssize_t limit):
     """Return `first`, and whatever else needs no waiting, up to `limit` in all."""
     items = [first]
-    state.enter()
+    cdef Monitor guard = state.guard()
+    guard.enter()
     try:
         state.recv_some(items, limit)
     finally:
-        state.leave()
+        guard.leave()
     return items
 
 
@@ -93,8 +94,15 @@ cdef class BatchSend:
             self.begin()
             if is_alert() and current_strand().borrowed is not None:
                 raise RuntimeError("cannot await send_many inside locked()")
+            is_trio = in_trio() and current_strand().is_trio
+            if is_trio:
+                yield from current_strand().raise_if_cancelled().__await__()
             while self.send_what_fits():
                 yield from self.waiting.__await__()
+                if is_trio and self.sent + 1 < len(self.items):
+                    yield from current_strand().raise_if_cancelled().__await__()
+            if is_trio:
+                yield from current_strand().let_others_run(None)
         except BaseException as error:
             self.cut_short_by(error)
             raise

@@ -124,7 +124,8 @@ def _is_loaded_instance(executor: object, module: str, name: str) -> bool:
 
 
 def _is_dask(executor: object) -> bool:
-    return _is_client(executor) or _is_client(getattr(executor, "_client", None))
+    is_its_executor = _is_loaded_instance(executor, "distributed.cfexecutor", "ClientExecutor")
+    return is_its_executor or _is_client(executor)
 
 
 def _is_client(executor: object) -> bool:
