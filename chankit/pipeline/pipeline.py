@@ -27,7 +27,7 @@ from chankit.pipeline.runs.statistics import RunStats
 from chankit.pipeline.stages.batching import Batch
 from chankit.pipeline.stages.calling import CallOptions, Errors
 from chankit.pipeline.stages.indexed import Indexed
-from chankit.pipeline.stages.junctions import Broadcast, Merge, Tap
+from chankit.pipeline.stages.junctions import FanOut, Merge, Tap
 from chankit.pipeline.stages.mapping import WHOLE, Filter, FlatMap, Map
 from chankit.pipeline.stages.selecting import Buffer, Shuffle, Skip, Take
 from chankit.pipeline.stages.sliding import Frames, Window
@@ -367,7 +367,7 @@ class Pipeline(Generic[T_co]):
             _last_of(branch(_ending_in(tap)), name, "what a branch returns")
             for branch, tap in zip(branches, taps, strict=True)
         ]
-        return _ending_in(Broadcast(self._last, taps, ends, name, capacity))
+        return _ending_in(FanOut(self._last, taps, ends, name, capacity))
 
     def run(
         self,

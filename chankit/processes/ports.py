@@ -54,7 +54,7 @@ class RingPort(Port):
         return self.monitor.shut_result() if result is CLOSED else result
 
 
-class SendPort(RingPort):
+class RingSendPort(RingPort):
     __slots__ = ("_parcel",)
 
     def __init__(self, state: RingState, item: Any, parcel: Parcel | None = None) -> None:
@@ -62,9 +62,9 @@ class SendPort(RingPort):
         self.item, self.sends = item, True
         self._parcel: Parcel | None = parcel or state.courier.pack(item)
 
-    def again(self) -> SendPort:
+    def again(self) -> RingSendPort:
         parcel = self.monitor.run(self._hand_on)  # it can be sent only once
-        return SendPort(self.monitor, self.item, parcel)
+        return RingSendPort(self.monitor, self.item, parcel)
 
     def _hand_on(self) -> Parcel | None:
         parcel, self._parcel = self._parcel, None
@@ -90,7 +90,7 @@ class SealedPort(RingPort):
         self.monitor.run(item.put_back)
 
 
-class ReceivePort(SealedPort):
+class RingReceivePort(SealedPort):
     __slots__ = ()
 
     # No Python frame, in which Ctrl-C could strike with the item opened.

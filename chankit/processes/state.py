@@ -20,7 +20,7 @@ from chankit._core.frames import Place
 from chankit.channels.elements import ElementType
 from chankit.processes import arrivals, errors, pickling, watcher
 from chankit.processes.definitions import Reduced
-from chankit.processes.ports import ReceivePort, RingPort, RingState, SendPort
+from chankit.processes.ports import RingPort, RingReceivePort, RingSendPort, RingState
 from chankit.processes.shared import CLOSED, Courier, Parcel, Ring
 
 
@@ -72,10 +72,10 @@ class ProcessState(RingState, pickling.Crossing):
             self.courier.check = functools.partial(element.check, channel=str(self))
 
     def sending(self, item: Any) -> Port:
-        return SendPort(self, item)
+        return RingSendPort(self, item)
 
     def receiving(self) -> Port:
-        return ReceivePort(self)
+        return RingReceivePort(self)
 
     def batch(self, items: Iterable[Any]) -> list[Parcel]:
         return list(map(self.courier.pack, list(items)))

@@ -280,3 +280,8 @@ def test_the_cluster_needs_no_chankit():
     """
     done = run_python(program, *(dumps(part).hex() for part in parts))
     assert (done.stdout, done.stderr) == ("1\n", "")
+
+
+@pytest.mark.parametrize("hook", ["_client", "_kwargs"])
+def test_dasks_executor_has_the_private_names_that_we_use(client, hook):
+    assert hasattr(client.get_executor(), hook), f"executors/dask.py needs ClientExecutor.{hook}"

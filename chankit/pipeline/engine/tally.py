@@ -5,7 +5,7 @@ from typing import Final
 
 BUSY: Final = 0
 STARVED: Final = 1
-BLOCKED: Final = 2
+BACKED_UP: Final = 2
 IDLE: Final = 3
 
 # Takes a phase, when it began and ended, and the position of the item.

@@ -9,13 +9,13 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from chankit.pipeline.engine.tally import BLOCKED, BUSY, STARVED, Track
+from chankit.pipeline.engine.tally import BACKED_UP, BUSY, STARVED, Track
 from chankit.tasks.clock import now
 
 MOST_SPANS = 500_000
 
 _HOST = 1
-_WAITS = {STARVED: "starved", BLOCKED: "blocked"}
+_WAITS = {STARVED: "starved", BACKED_UP: "blocked"}
 _CATEGORIES = {BUSY: "busy", **_WAITS}
 
 

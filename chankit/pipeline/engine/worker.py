@@ -21,7 +21,7 @@ from chankit.pipeline.engine import reports
 from chankit.pipeline.engine.failures import Failure, Fatal, ending, unless_stopping, unmistakable
 from chankit.pipeline.engine.link import Link
 from chankit.pipeline.engine.origin import Origin
-from chankit.pipeline.engine.tally import BLOCKED, BUSY, IDLE, STARVED, Tally
+from chankit.pipeline.engine.tally import BACKED_UP, BUSY, IDLE, STARVED, Tally
 from chankit.pipeline.engine.wiring import Station
 from chankit.select.algorithm import aselect, select
 from chankit.tasks.clock import asleep, sleep
@@ -88,7 +88,7 @@ class Worker(Tally):
 
     async def send(self, channel: Sender[Any], message: Any) -> None:
         """Send, and count the wait as blocked."""
-        self.switch(BLOCKED)
+        self.switch(BACKED_UP)
         try:
             await channel.asend(message) if self.awaits else channel.send(message)
         finally:

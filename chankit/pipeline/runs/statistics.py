@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from chankit.pipeline.engine.link import Link
 from chankit.pipeline.engine.reports import printable
-from chankit.pipeline.engine.tally import BLOCKED, BUSY, STARVED
+from chankit.pipeline.engine.tally import BACKED_UP, BUSY, STARVED
 from chankit.pipeline.engine.wiring import Station, Wiring
 
 
@@ -148,6 +148,6 @@ def _measure_stage(station: Station, now: float) -> StageStats:
         rate=items / elapsed if elapsed > 0 else 0.0,
         busy=seconds[BUSY] + on_device,
         starved=seconds[STARVED],
-        blocked=max(0.0, seconds[BLOCKED] - on_device),
+        blocked=max(0.0, seconds[BACKED_UP] - on_device),
         retried=sum(worker.retried for worker in workers),
     )

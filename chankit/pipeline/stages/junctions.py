@@ -124,7 +124,7 @@ class Tap(Stage):
         return wiring.taps.pop(self)
 
 
-class Broadcast(Stage):
+class FanOut(Stage):
     """Two stations: one copies each item to every tap, and one merges what the branches give."""
 
     def __init__(

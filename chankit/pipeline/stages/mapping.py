@@ -10,7 +10,7 @@ from typing import Any, Final, NoReturn
 from chankit.pipeline.engine.failures import refuse
 from chankit.pipeline.engine.iterators import give_each
 from chankit.pipeline.engine.origin import ONE, Origin
-from chankit.pipeline.engine.tally import BLOCKED, BUSY, STARVED
+from chankit.pipeline.engine.tally import BACKED_UP, BUSY, STARVED
 from chankit.pipeline.engine.worker import Worker
 from chankit.pipeline.executors.placement import Function
 from chankit.pipeline.stages.calling import Caller
@@ -85,7 +85,7 @@ async def _map_in_a_hurry(fn: Function, worker: Worker) -> NoReturn:
         if held.buffered < capacity:
             send(result)
         else:
-            switch(BLOCKED)
+            switch(BACKED_UP)
             send(result)
             switch(BUSY)
         outbox.items += 1

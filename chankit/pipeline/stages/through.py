@@ -16,7 +16,7 @@ from chankit.channels.channel import Channel, Duplex
 from chankit.pipeline.engine.failures import ending, unless_stopping
 from chankit.pipeline.engine.link import Link
 from chankit.pipeline.engine.origin import ONE
-from chankit.pipeline.engine.tally import BLOCKED, BUSY, IDLE, STARVED
+from chankit.pipeline.engine.tally import BACKED_UP, BUSY, IDLE, STARVED
 from chankit.pipeline.engine.wiring import Station, Wiring
 from chankit.pipeline.engine.worker import Worker
 from chankit.pipeline.stages.stage import Stage, check_callable
@@ -100,7 +100,7 @@ class _Passage(Station):
     def seconds(self, now: float) -> list[float]:
         # The function's own waits cannot be seen, but those on either side of it can.
         totals = super().seconds(now)
-        for worker, phase in (self._filler, STARVED), (self._emptier, BLOCKED):
+        for worker, phase in (self._filler, STARVED), (self._emptier, BACKED_UP):
             waited = worker.seconds[phase] + (now - worker.since) * (worker.phase == phase)
             totals[phase] = min(waited, totals[BUSY])
             totals[BUSY] -= totals[phase]
