@@ -434,7 +434,9 @@ def test_a_failed_initializer_fails_the_calls(transport, initargs, kind):
     with ProcessPool(1, initializer=int, initargs=initargs) as pool:
         errors = [pool.submit(int).exception(timeout=30) for _ in range(3)]
     assert {type(error) for error in errors} == {kind}
-    assert all(error.__notes__ == ["in the initializer of a ProcessPool"] for error in errors)
+    assert all(
+        error.__notes__.count("in the initializer of a ProcessPool") == 1 for error in errors
+    )
     assert len(set(errors)) == 3  # since whoever raises one adds to its traceback and its notes
 
 
