@@ -20,7 +20,7 @@ def describe(strand: Strand) -> str | None:
     """What `strand` is parked on, if it is."""
     waiter = strand.waiter
     if waiter is not None and waiter.is_live():
-        call: str | None = str(waiter) + "".join(port.monitor.detail() for port in waiter.ports)
+        call: object = str(waiter) + "".join(port.monitor.detail() for port in waiter.ports)
     elif (call := strand.shadow and strand.shadow.parked_in(strand)) is None:
         return None
     place = users_place(strand.frames())

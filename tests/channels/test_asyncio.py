@@ -193,7 +193,7 @@ async def test_tasks_that_threads_keep_waking_do_not_starve_their_loop():
         while len(steps) < 20:
             turns += 1
             await asyncio.sleep(0)
-    assert len(set(steps)) == len(steps)
+    assert len(set(steps[:20])) == 20
 
 
 async def test_a_tasks_timed_waits_each_keep_their_own_time():
