@@ -3,15 +3,16 @@
 import asyncio
 import functools
 import gc
+import math
 import statistics
 import threading
 import tracemalloc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import trio
 
 from benchmarks.harness import Row, figure, interleave, main, ratio
-from chankit import Broadcast, Channel
+from chankit import Broadcast, Channel, Subscription
 
 SUBSCRIBERS = 500
 PATIENCE = 60
@@ -26,7 +27,7 @@ class Queues:
     def send(self, message: int) -> None:
         self.loop.call_soon_threadsafe(self._deliver, message)
 
-    def subscribe(self) -> asyncio.Queue:
+    def subscribe(self, capacity: float) -> asyncio.Queue:
         self.queues.append(queue := asyncio.Queue())
         return queue
 
@@ -35,47 +36,58 @@ class Queues:
             queue.put_nowait(message)
 
 
-async def _get_in_time(queue: asyncio.Queue) -> int:
-    async with asyncio.timeout(PATIENCE):
-        return await queue.get()
+async def _arecv(feed: Subscription, count: int) -> list[int]:
+    return [await feed.arecv() for _ in range(count)]
 
 
-async def _fan_out(ours: bool, timed: bool, paced: bool, count: int) -> list[list[int]]:
-    """If `paced`, the thread sends a message only once every subscriber has the one before."""
-    hub = Broadcast() if ours else Queues()
-    feeds = [hub.subscribe() for _ in range(SUBSCRIBERS)]
-    heard_by_all = threading.Semaphore(0)
-    deliveries = 0
+async def _arecv_in_time(feed: Subscription, count: int) -> list[int]:
+    return [await feed.arecv(timeout=PATIENCE) for _ in range(count)]
+
+
+async def _get(queue: asyncio.Queue, count: int) -> list[int]:
+    return [await queue.get() for _ in range(count)]
+
+
+async def _get_in_time(queue: asyncio.Queue, count: int) -> list[int]:
+    messages = []
+    for _ in range(count):
+        async with asyncio.timeout(PATIENCE):
+            messages.append(await queue.get())
+    return messages
+
+
+async def _fan_out(
+    make: Callable, listen: Callable, capacity: float, paced: bool, count: int
+) -> list[list[int]]:
+    """If `paced`, the thread lets the loop run dry after each message."""
+    hub, loop, dry = make(), asyncio.get_running_loop(), threading.Semaphore(0)
+    feeds = [hub.subscribe(capacity) for _ in range(SUBSCRIBERS)]
 
     def publish() -> None:
         for message in range(count):
             hub.send(message)
-            if paced:
-                heard_by_all.acquire()
+            if paced:  # one turn delivers it, and by the next all have taken it
+                loop.call_soon_threadsafe(loop.call_soon, dry.release)
+                dry.acquire()
 
-    async def listen(feed) -> list[int]:
-        nonlocal deliveries
-        messages = []
-        for _ in range(count):
-            if ours:
-                messages.append(await (feed.arecv(timeout=PATIENCE) if timed else feed.arecv()))
-            else:
-                messages.append(await (_get_in_time(feed) if timed else feed.get()))
-            if paced and (deliveries := deliveries + 1) % SUBSCRIBERS == 0:
-                heard_by_all.release()
-        return messages
-
-    return (await asyncio.gather(*map(listen, feeds), asyncio.to_thread(publish)))[:-1]
+    listeners = [listen(feed, count) for feed in feeds]
+    return (await asyncio.gather(*listeners, asyncio.to_thread(publish)))[:-1]
 
 
-def _against_queues(work: str, against: str, timed: bool) -> Iterator[Row]:
-    for pace, paced, count in ("flat out", False, 200 if timed else 1000), ("paced", True, 100):
+def _against_queues(
+    work: str, against: str, ours: Callable, theirs: Callable, count: int
+) -> Iterator[Row]:
+    for pace, setting in {
+        "flat out, unbounded": (math.inf, False, count),
+        "flat out, capacity 64": (64, False, count),
+        "paced": (64, True, 100),
+    }.items():
         contenders = {
-            name: lambda args=(name == "ours", timed, paced, count): asyncio.run(_fan_out(*args))
-            for name in ("ours", "theirs")
+            name: lambda args=(*side, *setting): asyncio.run(_fan_out(*args))
+            for name, side in {"ours": (Broadcast, ours), "theirs": (Queues, theirs)}.items()
         }
-        seconds = interleave(contenders, ([list(range(count))] * SUBSCRIBERS).__eq__, rounds=5)
-        note = _each(seconds, count * SUBSCRIBERS, "a delivery")
+        seconds = interleave(contenders, ([list(range(setting[2]))] * SUBSCRIBERS).__eq__, rounds=5)
+        note = _each(seconds, setting[2] * SUBSCRIBERS, "a delivery")
         yield ratio(
             f"{work}, {pace}", against, seconds["theirs"], seconds["ours"], at_least=1.5, note=note
         )
@@ -87,11 +99,19 @@ def _each(seconds: dict[str, list[float]], count: int, what: str) -> str:
 
 
 def publishing() -> Iterator[Row]:
-    yield from _against_queues("a thread to 500 coroutines", "an asyncio.Queue for each", False)
+    yield from _against_queues(
+        "a thread to 500 coroutines", "an asyncio.Queue for each", _arecv, _get, 1000
+    )
 
 
 def timeouts() -> Iterator[Row]:
-    yield from _against_queues("those, with arecv(timeout=)", "asyncio.timeout round get", True)
+    yield from _against_queues(
+        "the same with arecv(timeout=)",
+        "those, under asyncio.timeout",
+        _arecv_in_time,
+        _get_in_time,
+        200,
+    )
 
 
 async def _between_trio_tasks(ours: bool, capacity: int, count: int) -> int:

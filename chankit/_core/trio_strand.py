@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import types
-from collections.abc import Generator, Iterable
+from collections.abc import Coroutine, Generator, Iterable
 from contextlib import closing, suppress
 from threading import get_ident
 from typing import Any, TypeVar
@@ -17,10 +17,14 @@ from chankit._core.strand import GuestStrand, ThreadStrand
 
 T = TypeVar("T")
 
-# All that a shielded checkpoint does is to yield this to trio, through two frames that cost more
-# than a whole transfer.
-with closing(lowlevel.cancel_shielded_checkpoint()) as _checkpoint:
-    _LET_OTHERS_RUN = _checkpoint.send(None)
+
+def _message_of(trap: Coroutine[Any, Any, Any]) -> object:
+    """All that a trap does is to yield this to trio, through frames that cost more than a send."""
+    with closing(trap):
+        return trap.send(None)
+
+
+_LET_OTHERS_RUN = _message_of(lowlevel.cancel_shielded_checkpoint())
 
 
 @types.coroutine
@@ -36,7 +40,7 @@ class TrioStrand(GuestStrand):
     nothing is ever put back. A task must be rescheduled exactly once: by whoever empties `_asleep`.
     """
 
-    __slots__ = ("_asleep", "_thread_id", "_token")
+    __slots__ = ("_asleep", "_sleep", "_thread_id", "_token")
 
     orphan_signs = loop = None
 
@@ -47,14 +51,18 @@ class TrioStrand(GuestStrand):
     def __init__(self, host: ThreadStrand, task: lowlevel.Task) -> None:
         self._token, self._thread_id = lowlevel.current_trio_token(), get_ident()
         self._asleep: list[lowlevel.Task] = []
+        self._sleep = _message_of(lowlevel.wait_task_rescheduled(self._abort))
         super().__init__(host, task)
         self.is_trio = True
 
-    def suspend(self, waiter: Waiter, timeout: float) -> Generator[Any, None, None]:
+    @lowlevel.enable_ki_protection
+    def suspend(self, waiter: Waiter, timeout: float) -> Generator[Any, Any, None]:
         self._asleep = [self._task()]
         if timeout == math.inf:
-            return lowlevel.wait_task_rescheduled(self._abort).__await__()
-        return self._sleep_for(timeout).__await__()
+            (yield self._sleep).unwrap()
+        else:
+            with trio.move_on_after(timeout):
+                (yield self._sleep).unwrap()
 
     def postpone(self, error: BaseException) -> bool:
         return False
@@ -80,11 +88,6 @@ class TrioStrand(GuestStrand):
     def frames(self) -> Iterable[types.FrameType]:
         task = self._task()
         return self._frames_of(task and task.coro)
-
-    @lowlevel.enable_ki_protection
-    async def _sleep_for(self, timeout: float) -> None:
-        with trio.move_on_after(timeout):
-            await lowlevel.wait_task_rescheduled(self._abort)
 
     def _reschedule_if_claimed(self) -> None:
         # The wake may be a late one, for an earlier wait.
