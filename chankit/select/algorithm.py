@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar, overload
 
-from chankit._core.compiled import Selection, in_trio, receive_at_once
+from chankit._core.compiled import Selection, areceive_at_once, receive_at_once
 from chankit._core.outcomes import Closed, Outcome, Received, Sent, TimedOut
 from chankit.select.cases import Case, CaseOf, port_of
 
@@ -60,5 +60,5 @@ async def aselect(
     *cases: Any, timeout: float | None = None, biased: bool = False, **named: Any
 ) -> Outcome:
     """`select` for coroutines."""
-    outcome = None if in_trio() else receive_at_once(cases, named, timeout, biased)
+    outcome = areceive_at_once(cases, named, timeout, biased)
     return outcome or await Selection(cases, named, timeout, biased, port_of)

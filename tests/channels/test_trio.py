@@ -240,6 +240,36 @@ def test_ctrl_c_ends_a_wait():
     assert entries(channel) == 0
 
 
+def test_each_may_run_inside_the_other():
+    async def in_asyncio():
+        await channel.asend("asyncio")
+        return await channel.arecv()
+
+    async def in_trio():
+        with assert_checkpoints():
+            await channel.asend("trio")
+        return await channel.arecv(), asyncio.run(in_asyncio())
+
+    async def as_a_host():
+        outcome = asyncio.get_running_loop().create_future()
+        trio.lowlevel.start_guest_run(
+            guest,
+            run_sync_soon_threadsafe=outcome.get_loop().call_soon_threadsafe,
+            done_callback=outcome.set_result,
+        )
+        await channel.asend_many(["to", "the", "guest"])
+        return (await outcome).unwrap()
+
+    async def guest():
+        with assert_checkpoints():
+            first = await channel.arecv()
+        return [first, await channel.arecv(), await channel.arecv()]
+
+    channel = Channel(1)
+    assert run(in_trio) == ("trio", "asyncio")
+    assert asyncio.run(as_a_host()) == ["to", "the", "guest"]
+
+
 def test_what_cannot_cancel_trios_awaits_is_refused():
     async def main():
         with pytest.raises(RuntimeError, match=r"trio\.fail_after"), deadline(1):

@@ -7,7 +7,12 @@
 """
 
 
-def receive_at_once(tuple positional not None, dict named not None, timeout, biased):
+def areceive_at_once(tuple positional not None, dict named not None, timeout, biased):
+    """In trio, even a ready select has to await."""
+    return None if in_trio() else receive_at_once(positional, named, timeout, biased)
+
+
+cpdef object receive_at_once(tuple positional, dict named, timeout, biased):
     """Return the `Received`, or `None`."""
     cdef Py_ssize_t index, ready = 0
     cdef ChannelState state, drawn = None

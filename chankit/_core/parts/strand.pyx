@@ -8,11 +8,14 @@
   `alert`. One of them sees the other.
 """
 
+from cpython.method cimport PyMethod_Check, PyMethod_GET_FUNCTION
+
 import sys
 
 cdef dict modules = sys.modules
 cdef object adopt_thread, adopt_task, adopt_trio_task
 cdef list running_library = []  # once trio is loaded: where it says that a thread is running it
+cdef set asyncios_hooks = set()  # one for each kind of loop
 
 cdef enum:
     CALLS_FOR_EACH_REVIEW = 64
@@ -111,18 +114,32 @@ cpdef object running_loop():
 
 
 cpdef inline bint in_trio() except -1:
-    """Whether this thread is running trio. It does not import trio to find out.
+    """Whether this thread is running trio. Many programs load it, and must not pay for that."""
+    return is_trio_loaded() and not has_asyncios_hook() and running_library[0].name == "trio"
 
-    Many programs load trio and never run it, so this asks sniffio, which needs no Python call.
-    """
-    if not running_library:
-        if "trio.lowlevel" not in modules or "sniffio" not in modules:
-            return False
+
+cdef inline bint is_trio_loaded() except -1:
+    if not running_library and "trio.lowlevel" in modules and "sniffio" in modules:
         running_library.append(modules["sniffio"].thread_local)
-    return running_library[0].name == "trio"
+    return len(running_library) != 0
+
+
+cdef inline bint has_asyncios_hook() except -1:
+    """The quickest sign of asyncio: whoever runs a thread's loop hooks its async generators."""
+    cdef PyObject *hook = system.thread_state().async_gen_firstiter
+    if hook == NULL or not PyMethod_Check(<object>hook):
+        return False
+    function = <object>PyMethod_GET_FUNCTION(<object>hook)
+    if function in asyncios_hooks:
+        return True
+    if getattr(function, "__name__", None) == "_asyncgen_firstiter_hook":
+        asyncios_hooks.add(function)
+    return False
 
 
 cdef object trio_task():
+    if not is_trio_loaded() or running_library[0].name != "trio":
+        return None
     try:
         return modules["trio.lowlevel"].current_task()
     except RuntimeError:  # between two tasks, as in a signal handler
@@ -137,7 +154,7 @@ cpdef StrandBase current_strand():
     task = None if loop is None else modules["asyncio"].current_task(loop)
     adopt = adopt_task
     if task is None:
-        task, adopt = trio_task() if in_trio() else None, adopt_trio_task
+        task, adopt = trio_task(), adopt_trio_task
         if task is None:
             return host
     guest = host.guests.get(<size_t><PyObject *>task)

@@ -32,6 +32,10 @@ cdef extern from "parts/system.h" nogil:
 
 cdef extern from "Python.h":
     object take_reference "(PyObject *)" (PyObject *)  # one that the caller owns already
+    ctypedef struct ThreadState "PyThreadState":
+        PyObject *async_gen_firstiter
+
+    ThreadState *thread_state "PyThreadState_Get" ()
     PyObject *thread_dict "PyThreadState_GetDict" ()
     void type_modified "PyType_Modified" (PyTypeObject *)
     bint disable_collector "PyGC_Disable" ()  # returns whether it was enabled
