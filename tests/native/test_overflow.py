@@ -59,19 +59,19 @@ def test_a_parked_receiver_is_served_before_anything_is_dropped(overflow, kept):
     assert frames.stats().dropped == 2
 
 
-@each_overflow
-async def test_an_item_that_was_put_back_counts_as_the_oldest(overflow):
-    async def leftovers(channel):
-        receiver = asyncio.create_task(channel.arecv())
-        await asyncio.sleep(0)
-        channel.send_many([0, 1, 2])
-        receiver.cancel()
-        await asyncio.wait([receiver])
-        channel.send(3)
-        return channel.stats(), channel.recv_many(9)
-
-    native = NativeChannel(2, of="int64", overflow=overflow)
-    assert await leftovers(native) == await leftovers(Channel(2, overflow=overflow))
+@pytest.mark.parametrize(
+    ("overflow", "sent", "kept"),
+    [("drop_oldest", 2, [1, 2]), ("drop_oldest", 3, [2, 3]), ("drop_newest", 3, [0, 1, 2])],
+)
+async def test_an_item_that_was_put_back_counts_as_the_oldest(overflow, sent, kept):
+    channel = NativeChannel(2, of="int64", overflow=overflow)
+    receiver = asyncio.create_task(channel.arecv())
+    await asyncio.sleep(0)
+    channel.send_many(range(sent))
+    receiver.cancel()
+    await asyncio.wait([receiver])
+    channel.send(sent)
+    assert channel.recv_many(9) == kept and channel.stats().dropped == sent + 1 - len(kept)
 
 
 @each_overflow

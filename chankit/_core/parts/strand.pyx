@@ -15,7 +15,8 @@ import sys
 cdef dict modules = sys.modules
 cdef object adopt_thread, adopt_task, adopt_trio_task
 cdef list running_library = []  # once trio is loaded: where it says that a thread is running it
-cdef set asyncios_hooks = set()  # one for each kind of loop
+cdef set asyncios_hooks = set()  # one for each kind of loop, kept so that its address stays its own
+cdef int64_t latest_hook = 0
 
 cdef enum:
     CALLS_FOR_EACH_REVIEW = 64
@@ -115,13 +116,13 @@ cpdef object running_loop():
 
 cpdef inline bint in_trio() except -1:
     """Whether this thread is running trio. Many programs load it, and must not pay for that."""
-    return is_trio_loaded() and not has_asyncios_hook() and running_library[0].name == "trio"
+    return not has_asyncios_hook() and sniffio_says_trio()
 
 
-cdef inline bint is_trio_loaded() except -1:
+cdef bint sniffio_says_trio() except -1:
     if not running_library and "trio.lowlevel" in modules and "sniffio" in modules:
         running_library.append(modules["sniffio"].thread_local)
-    return len(running_library) != 0
+    return len(running_library) != 0 and running_library[0].name == "trio"
 
 
 cdef inline bint has_asyncios_hook() except -1:
@@ -129,16 +130,17 @@ cdef inline bint has_asyncios_hook() except -1:
     cdef PyObject *hook = system.thread_state().async_gen_firstiter
     if hook == NULL or not PyMethod_Check(<object>hook):
         return False
-    function = <object>PyMethod_GET_FUNCTION(<object>hook)
-    if function in asyncios_hooks:
-        return True
-    if getattr(function, "__name__", None) == "_asyncgen_firstiter_hook":
-        asyncios_hooks.add(function)
-    return False
+    cdef PyObject *function = PyMethod_GET_FUNCTION(<object>hook)
+    if <int64_t><size_t>function != system.load(&latest_hook):
+        if getattr(<object>function, "__name__", None) != "_asyncgen_firstiter_hook":
+            return False
+        asyncios_hooks.add(<object>function)
+        system.store(&latest_hook, <int64_t><size_t>function)
+    return True
 
 
 cdef object trio_task():
-    if not is_trio_loaded() or running_library[0].name != "trio":
+    if not sniffio_says_trio():
         return None
     try:
         return modules["trio.lowlevel"].current_task()
