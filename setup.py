@@ -11,12 +11,12 @@ def extension(package: str, name: str) -> Extension:
     return Extension(
         f"chankit.{package}.{name}",
         [f"chankit/{package}/{name}.pyx"],
-        include_dirs=["chankit/_core"],
+        include_dirs=["chankit/_core", f"chankit/{package}"],
         depends=glob(f"chankit/{package}/parts/*.*") + glob("chankit/_core/parts/system.*"),
     )
 
 
-extensions = [extension("_core", "compiled")]
+extensions = [extension("_core", "compiled"), extension("native", "operations")]
 if sys.platform == "linux":
     extensions.append(extension("processes", "shared"))
 setup(ext_modules=cythonize(extensions, build_dir="build"))

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any, TypeVar
 
 from numpy.typing import DTypeLike, NDArray
 
 from chankit._core.errors import ChannelClosed, checked_count
+from chankit._core.numba_hooks import TypedArgument
 from chankit.channels.channel import Duplex
 from chankit.channels.elements import ArraySpec
 from chankit.channels.ends import Receiver, Sender
 from chankit.channels.state import Overflow, check_overflow
 from chankit.native import layout
-from chankit.native.compiler import address_of
 from chankit.native.items import ItemType
+from chankit.native.layout import address_of
 from chankit.native.numba_types import ChannelType
+from chankit.native.ports import StateWithPorts
 from chankit.native.state import NativeState
 from chankit.native.threads import this_thread
 
@@ -25,13 +26,12 @@ T = TypeVar("T")
 LARGEST_BUFFER = 1 << 32
 
 
-class _Argument:
+class _Argument(TypedArgument):
     """What lets Numba take an end as an argument."""
 
     _state: Any
 
-    @functools.cached_property
-    def _numba_type_(self) -> ChannelType:
+    def _make_numba_type(self) -> ChannelType:
         element = self._state.element
         sends, receives = isinstance(self, Sender), isinstance(self, Receiver)
         return ChannelType(element.dtype, element.shape, sends, receives)
@@ -74,8 +74,8 @@ class NativeReceiver(_Argument, Receiver[T]):
 
 
 class _OneOfSeveral(NativeSender[T]):
-    def __init__(self, state: NativeState, crew: layout.Crew, stand_in: NativeState) -> None:
-        self._channel, self._stand_in, self._end = state, stand_in, state.new_end(crew)
+    def __init__(self, state: NativeState, siblings: layout.Siblings, stand_in: NativeState) -> None:
+        self._channel, self._stand_in, self._end = state, stand_in, state.new_end(siblings)
 
     @property
     def _state(self) -> NativeState:  # type: ignore[override]
@@ -119,7 +119,7 @@ class NativeChannel(NativeSender[T], NativeReceiver[T], Duplex[T]):
                 f"capacity {capacity} with items of {element.size} bytes is over the limit of "
                 f"{LARGEST_BUFFER >> 30} GiB"
             )
-        self._state = NativeState(capacity, element, name, overflow)
+        self._state = StateWithPorts(capacity, element, name, overflow)
 
     @property
     def sender(self) -> NativeSender[T]:
@@ -136,5 +136,5 @@ class NativeChannel(NativeSender[T], NativeReceiver[T], Duplex[T]):
 
         The channel closes when the last of them closes, or the first closes with an error.
         """
-        crew, stand_in = self._state.new_crew(n := checked_count(n, "n"))
-        return [_OneOfSeveral(self._state, crew, stand_in) for _ in range(n)]
+        siblings, stand_in = self._state.new_siblings(n := checked_count(n, "n"))
+        return [_OneOfSeveral(self._state, siblings, stand_in) for _ in range(n)]

@@ -10,7 +10,7 @@ from numba.core import cgutils
 from numba.core.typing import templates
 
 from chankit.native import layout
-from chankit.native.compiler import WORD
+from chankit.native.linking import WORD
 from chankit.native.lowering import Call, check_timeout
 from chankit.native.methods import check_receives
 from chankit.native.numba_types import Cell, ChannelType, check_item

@@ -1,32 +1,64 @@
-"""The memory that Python and compiled code share."""
+"""Python's view of the memory that `parts/layout.pyx` defines, and explains.
+
+A struct's class also stands for its address, which is an `int` when the program runs.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import inspect
+from typing import Any, TypeVar, cast
 
-from chankit.native.compiler import Atomic, Gap, struct
+import numpy as np
+from numpy.typing import NDArray
 
-# A waiter's verdict is one of these, or the address of the entry that a peer completed.
-# For a Python waiter it can also be the core's `CLAIMED`.
-PENDING, TIMED_OUT, INTERRUPTED = 0, -1, -2
+S = TypeVar("S", bound=ctypes.Structure)
 
-# Why else a compiled call can fail.
-MET_CLOSE = -3
+NULL: Any = 0
+NEVER = 2**63 - 1
 
-# In place of a count of items sent.
+PENDING, TIMED_OUT, INTERRUPTED, MET_CLOSE = 0, -1, -2, -3
 NOT_A_BATCH = -1
-
-# The states of `Ring.closed`. The error itself is a Python object, and stays there.
 OPEN, CLOSED, CLOSED_WITH_ERROR = 0, 1, 2
-
-# The values of `Ring.overflow`.
 BLOCK, DROP_OLDEST, DROP_NEWEST = 0, 1, 2
+RECEIVER_WAITS, SENDER_WAITS, VACANT, COPYING, SERVED = 0, 1, 2, 3, 4
+AWAKE, ASLEEP, NOTIFIED = 0, 1, 2
+
+LARGEST_MEETING_ITEM = 48  # The rest of the meeting place's cache line.
+
+# Processors fetch cache lines in pairs, so data that two cores write must lie this far apart.
+_SPACING = 128
+
+Gap = ctypes.Array[ctypes.c_int64]
 
 
-@struct
+def allocate_bytes(size: int) -> NDArray[np.uint8]:
+    """Return zeroed memory that starts a cache line, and shares none with anything else."""
+    memory = np.zeros(size + 2 * _SPACING, np.uint8)
+    return memory[-memory.ctypes.data % _SPACING :][:size]
+
+
+def allocate(cls: type[S]) -> S:
+    """Return a struct in such memory."""
+    return cls.from_buffer(allocate_bytes(ctypes.sizeof(cls)).data)
+
+
+def address_of(value: S) -> S:
+    """Return the address of a struct, which is how compiled code and other structs name it."""
+    return cast(S, ctypes.addressof(value))
+
+
+def _struct(cls: type[S]) -> type[S]:
+    """Lay out one word for each annotation that is not a `Gap`."""
+    cls._fields_ = [
+        (name, ctypes.c_int64 * 8 if kind == "Gap" else ctypes.c_int64)
+        for name, kind in inspect.get_annotations(cls).items()
+    ]
+    return cls
+
+
+@_struct
 class Ring(ctypes.Structure):
-    """A channel's buffer. Its fields change only under both of its sides' locks."""
-
     senders: Side
     receivers: Side
     start: int
@@ -34,137 +66,108 @@ class Ring(ctypes.Structure):
     item_size: int
     capacity: int
     closed: int
-    returned: Entry  # Items that were put back, by ticket. They come before the buffer's.
-    meeting: Meeting  # Only if it has no buffer, and its items are small.
+    returned: Entry
+    meeting: Meeting
     overflow: int
     dropped: int
 
 
-@struct
+@_struct
 class Side(ctypes.Structure):
-    """What all the senders of a channel share, or all its receivers."""
-
-    # Guards this side's other fields. Take the senders' before the receivers', and channels in
-    # rising order of address. Nothing under it needs the GIL, and nobody is woken under it.
-    lock: Atomic
-    limit: int  # `count` may rise to this without another look at the other side.
-    # How far `count` may exceed the other side's: for receivers, 0; for senders, the capacity
-    # less the items that were put back.
+    lock: int
+    limit: int
     lead: int
-    cursor: int  # The address of this side's next slot.
-    # The parked operations of the *other* side, oldest first. They are kept here because this is
-    # the side that must notice them. They change only under both locks.
+    cursor: int
     first_peer: Entry
     last_peer: Entry
-    claims: int  # How many of them it has claimed.
+    claims: int
     sends: int
     other: Side
     ring: Ring
-    before_count: Gap  # The other side reads what follows, and would take the lock's line with it.
-    count: Atomic  # Items that this side has put into the buffer, or taken out.
-    stalls: Atomic  # Changes whenever one of this side's calls finds that it must wait.
+    before_count: Gap
+    count: int
+    stalls: int
 
 
-@struct
+@_struct
 class Meeting(ctypes.Structure):
-    """Where two calls can pass an item without the locks."""
-
-    barred: Atomic  # Somebody is parked, an item was put back, or the channel is closed.
-    state: Atomic
-    item: Atomic  # Its first word. It is copied plainly, by whoever the state allows.
+    barred: int
+    state: int
+    item: int
     rest_of_item: Gap
 
 
-@struct
+@_struct
 class End(ctypes.Structure):
-    """What compiled code holds: a whole channel, or one of `senders(n)`."""
-
-    ring: Atomic  # Closing one of several senders turns it to the crew's stand-in.
-    crew: Crew
-    pinned: Atomic  # Compiled code has stored it where Python cannot see how long it is needed.
+    ring: int
+    siblings: Siblings
+    pinned: int
 
 
-@struct
-class Crew(ctypes.Structure):
-    """The ends from one call of `senders(n)`. Guarded by their channel's locks."""
-
+@_struct
+class Siblings(ctypes.Structure):
     still_open: int
-    stand_in: Ring  # A closed channel.
+    stand_in: Ring
 
 
-@struct
+@_struct
 class Entry(ctypes.Structure):
-    """One send or receive, of one item or of several that lie in a row."""
-
     side: Side
     items: int
     wanted: int
     key: int
     moved: int
-    closed: int  # It ended because the channel is closed.
-    ticket: int  # Its place among the claims, which an item that is put back keeps.
-    waiter: Waiter  # Set exactly while the entry is in a queue.
+    closed: int
+    ticket: int
+    waiter: Waiter
     previous: Entry
     next: Entry
-    ring_to_lock: int  # Over a call's entries, these are its rings in the order of locking.
+    ring_to_lock: int
 
 
-@struct
+@_struct
 class Waiter(ctypes.Structure):
-    """A blocked call. Exactly one of `thread`, `bell` and `callback` says how to wake it."""
-
-    verdict: Atomic
+    verdict: int
     thread: Thread
     bell: Bell
     callback: int
-    next: Waiter  # Links claimed waiters that have yet to be woken.
+    next: Waiter
     before_done: Gap
-    done: Atomic  # The peer that claimed it has finished with it and with its entries.
+    done: int
     after_done: Gap
 
 
-@struct
+@_struct
 class Bell(ctypes.Structure):
-    """How compiled code wakes the coroutines of one event loop."""
-
-    woken: Atomic  # A stack of waiters.
+    woken: int
     socket: int
 
 
-@struct
+@_struct
 class Thread(ctypes.Structure):
-    """One thread's state. It is never freed, so a late wake-up is harmless."""
-
-    parker: Atomic
-    gate: int  # A CPython lock that is always held, except to pass on one wake-up.
+    parker: int
+    gate: int
     after_parker: Gap
-    alert: Atomic  # `cancelled` may be out of date.
-    parked_on: Atomic  # For `dump()`: a side that it is parked on.
-    # The rest is used by that thread alone.
+    alert: int
+    parked_on: int
     python_state: int
-    woken: Waiter  # Waiters that it has claimed, and will wake once it holds no lock.
+    woken: Waiter
     random: int
     cancelled: int
-    error: int  # What a signal handler raised.
+    error: int
     sent_before_error: int
     watches_signals: int
     calls_to_clock: int
     clock_read: int
     signals_due: int
     no_yield_until: int
-    idle: int  # Its last sleep was long, so the next wait probably will be.
-    known_closed: Ring  # It has met this channel's close, and was not cancelled then.
-    failure: Failure  # The newest that Python has yet to make an exception of.
+    idle: int
+    known_closed: Ring
+    failure: Failure
 
 
-@struct
+@_struct
 class Failure(ctypes.Structure):
-    """Why a compiled call is raising.
-
-    Python runs signal handlers before it reads this, and their compiled calls can fail too. So a
-    thread has a stack of them. It is a circle, since nobody pops a failure that is swallowed.
-    """
-
     verdict: int
     ring: Ring
     sent: int

@@ -8,12 +8,12 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.np.arrayobj import _empty_nd_impl
 
-from chankit.native import layout, operations
-from chankit.native.compiler import WORD, call_linked, field_pointer, on_stack
+from chankit._core import numba_hooks
+from chankit.native import layout
+from chankit.native.layout import NEVER
+from chankit.native.linking import WORD, call_linked, field_pointer, on_stack
 from chankit.native.numba_types import Cell, ChannelType, raise_if
-from chankit.native.parking import NEVER
 from chankit.native.threads import NotedFailure
 
 _SECONDS = ir.DoubleType()
@@ -25,17 +25,18 @@ def check_timeout(timeout: Any) -> None:
         raise TypeError(f"timeout must be a number of seconds, not {timeout}")
 
 
-def get(builder: Any, struct_name: str, address: Any, field: str) -> Any:
+def get(builder: Any, struct: type[ctypes.Structure], address: Any, field: str) -> Any:
     """Emit a read of a field that cannot change any more."""
-    return builder.load(field_pointer(builder, struct_name, address, field))
+    return builder.load(field_pointer(builder, struct, address, field))
 
 
 def ring_of(builder: Any, end: Any) -> Any:
-    return builder.load_atomic(field_pointer(builder, "End", end, "ring"), "acquire", 8, typ=WORD)
+    ring = field_pointer(builder, layout.End, end, "ring")
+    return builder.load_atomic(ring, "acquire", 8, typ=WORD)
 
 
 class Call:
-    """Gathers entries on the stack, and has the core perform one.
+    """Gathers entries on the stack, and has the extension perform one.
 
     Check the arguments before making any array: `new_array` and `rows` make references that only
     `fail_if` and `release` let go of.
@@ -54,9 +55,9 @@ class Call:
         builder = self.builder
         index = builder.load(self._count)
         entry = builder.add(self._entries, builder.mul(index, WORD(ctypes.sizeof(layout.Entry))))
-        side = get(builder, "Ring", ring_of(builder, end), "senders" if sends else "receivers")
+        side = get(builder, layout.Ring, ring_of(builder, end), "senders" if sends else "receivers")
         for field, value in ("side", side), ("items", items), ("wanted", count), ("key", WORD(key)):
-            builder.store(value, field_pointer(builder, "Entry", entry, field))
+            builder.store(value, field_pointer(builder, layout.Entry, entry, field))
         builder.store(builder.add(index, WORD(1)), self._count)
 
     def count(self) -> Any:
@@ -67,12 +68,12 @@ class Call:
 
     def perform(self, biased: Any = cgutils.false_bit) -> None:
         arguments = self._entries, self.count(), self._timeout, self.builder.zext(biased, WORD)
-        self.verdict = call_linked(self.builder, operations.perform, *arguments)
+        self.verdict = call_linked(self.builder, "perform", *arguments)
 
     def outcome(self, field: str) -> Any:
         """A field of the entry that was done. If none was, it is the first entry's."""
         entry = self.builder.select(self.gave_up(), self._entries, self.verdict)
-        return get(self.builder, "Entry", entry, field)
+        return get(self.builder, layout.Entry, entry, field)
 
     def gave_up(self) -> Any:
         return cgutils.is_neg_int(self.builder, self.verdict)
@@ -87,8 +88,8 @@ class Call:
         builder = self.builder
         bad = cgutils.alloca_once_value(builder, self.gave_up())
         with builder.if_then(cgutils.is_not_null(builder, self.outcome("closed")), likely=False):
-            ring = get(builder, "Side", self.outcome("side"), "ring")
-            state = get(builder, "Ring", ring, "closed")
+            ring = get(builder, layout.Side, self.outcome("side"), "ring")
+            state = get(builder, layout.Ring, ring, "closed")
             has_error = builder.icmp_signed("==", state, WORD(layout.CLOSED_WITH_ERROR))
             builder.store(builder.or_(self.gave_up(), has_error), bad)
         return builder.load(bad)
@@ -98,9 +99,9 @@ class Call:
         builder = self.builder
         with builder.if_then(condition, likely=False):
             self.release()
-            if not getattr(builder, "_in_try_block", False):  # Else Python will never hear of it.
+            if not numba_hooks.in_try_block(builder):  # Else Python will never hear of it.
                 sent = self.outcome("moved") if counts_sent else WORD(layout.NOT_A_BATCH)
-                call_linked(builder, operations.note_failure, self._entries, self.verdict, sent)
+                call_linked(builder, "note_failure", self._entries, self.verdict, sent)
             self.context.call_conv.return_user_exc(builder, NotedFailure, ())
 
     def release(self) -> None:
@@ -127,11 +128,12 @@ class Call:
     def new_array(self, channel: ChannelType, zeroed: bool) -> tuple[Any, Any]:
         """A new array for one item, and the address of its elements."""
         kind, shape = channel.yield_type, [WORD(length) for length in channel.shape]
-        view = _empty_nd_impl(self.context, self.builder, kind, shape)
+        array = numba_hooks.empty_array(self.context, self.builder, kind, shape)
+        view = self._view(kind, array)
         if zeroed:
             cgutils.memset(self.builder, view.data, self.builder.mul(view.nitems, view.itemsize), 0)
-        self._arrays.append((kind, view._getvalue()))
-        return self._arrays[-1][1], self.builder.ptrtoint(view.data, WORD)
+        self._arrays.append((kind, array))
+        return array, self.builder.ptrtoint(view.data, WORD)
 
     def receive(self, channel: ChannelType, end: Any) -> Any:
         """Perform a receive of one item, and return that."""

@@ -14,8 +14,8 @@ from numba import extending, types
 from numba.core import cgutils, imputils
 from numba.core.typing import templates
 
-from chankit.native import layout, operations
-from chankit.native.compiler import WORD, call_linked
+from chankit.native import layout
+from chankit.native.linking import WORD, call_linked
 from chankit.native.lowering import Call, check_timeout, ring_of
 from chankit.native.numba_types import Cell, ChannelType, check_array, check_item, raise_if
 
@@ -154,7 +154,7 @@ def close(channel: ChannelType) -> Definition:
         raise TypeError("a receiving end cannot close")
 
     def emit(context: Any, builder: Any, end: Any) -> None:
-        call_linked(builder, operations.close, end, WORD(layout.CLOSED))
+        call_linked(builder, "close", end, WORD(layout.CLOSED))
 
     return types.none, emit
 
@@ -166,7 +166,7 @@ def _type_len(context: Any) -> Any:
 
 @extending.lower_builtin(len, ChannelType)  # type: ignore[untyped-decorator]
 def _len(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return call_linked(builder, operations.size, ring_of(builder, args[0]))
+    return call_linked(builder, "size", ring_of(builder, args[0]))
 
 
 @extending.lower_builtin("iternext", ChannelType)  # type: ignore[untyped-decorator]

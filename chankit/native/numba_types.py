@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,16 @@ from numba.core import cgutils, imputils
 from numba.cpython import mathimpl
 from numba.np.numpy_support import as_dtype
 
+from chankit._core import numba_hooks
 from chankit._core.version import VERSION
-from chankit.native.compiler import SOURCES, WORD, field_pointer
+from chankit.native import layout
 from chankit.native.items import converts, fields_agree, record_class
+from chankit.native.linking import WORD, field_pointer
+
+# Numba sees a change only in a cached function's own file, not in the code that we emit into it.
+_SOURCES = hashlib.sha256(
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+).hexdigest()[:8]
 
 
 class ChannelType(types.SimpleIteratorType):  # type: ignore[misc]
@@ -33,7 +42,7 @@ class ChannelType(types.SimpleIteratorType):  # type: ignore[misc]
             fields = [from_dtype(dtype[name]) for name in dtype.names]
             item = types.BaseTuple.from_types(fields, record_class(dtype.names))
         role = "NativeChannel" if sends and receives else "Sender" if sends else "Receiver"
-        name = f"chankit-{VERSION}-{SOURCES}.{role}({self.element}, {shape})"
+        name = f"chankit-{VERSION}-{_SOURCES}.{role}({self.element}, {shape})"
         super().__init__(name, item)
 
 
@@ -45,27 +54,19 @@ class _ChannelModel(extending.models.PrimitiveModel):  # type: ignore[misc]
     def as_data(self, builder: Any, end: Any) -> Any:
         # It is going into a list, a generator or the like, which may outlive the call.
         with builder.if_then(cgutils.is_not_null(builder, end)):
-            pinned = field_pointer(builder, "End", end, "pinned")
+            pinned = field_pointer(builder, layout.End, end, "pinned")
             builder.store_atomic(WORD(1), pinned, "monotonic", 8)
         return end
 
 
 @extending.register_model(types.StructRefPayload)
 class _PayloadModel(extending.models.StructPayloadModel):  # type: ignore[misc]
-    """Numba's own, except that a `StructRef` pins its channels, as all other containers do.
-
-    Numba stores its fields without `as_data`, through a proxy class that it makes for each type.
-    """
+    """Numba's own, except that a `StructRef` pins its channels, as all other containers do."""
 
     def __init__(self, manager: Any, payload: Any) -> None:
         super().__init__(manager, payload)
         if any(isinstance(kind, ChannelType) for kind in self.traverse_types()):
-            cgutils.create_struct_proxy(payload)._cast_member_from_value = _pinning
-
-
-def _pinning(proxy: Any, index: int, value: Any) -> Any:
-    proxy._datamodel.get_model(index).as_data(proxy._builder, value)
-    return value
+            numba_hooks.show_stores_to_models(payload)
 
 
 @extending.unbox(ChannelType)  # type: ignore[untyped-decorator]

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from numpy.typing import NDArray
 
 from chankit._core.compiled import BLOCKED, Port, Waiter
 from chankit.native import layout, operations
-from chankit.native.compiler import NULL
+from chankit.native.layout import NULL
 from chankit.native.sharing import Attempt, SharedClaim, Verdict, leave_native_queues
+from chankit.native.state import NativeState
 from chankit.native.threads import this_thread
-
-if TYPE_CHECKING:
-    from chankit.native.state import NativeState
 
 
 class NativePort(Port):
@@ -98,3 +96,16 @@ class NativeReceivePort(NativePort):
 
     def put_back(self, item: Any, ticket: int) -> None:
         self.monitor.run(self.monitor.put_back, item, ticket)
+
+
+class StateWithPorts(NativeState):
+    """A compiled channel's state, and the ports by which Python waits on it."""
+
+    __slots__ = ()
+
+    def sending(self, item: Any) -> Port:
+        self.warn_if_inherited()
+        return NativeSendPort(self, self.element.pack([item], self))
+
+    def receiving(self) -> Port:
+        return NativeReceivePort(self)

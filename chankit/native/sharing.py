@@ -6,18 +6,18 @@ import contextlib
 import socket
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
+
+from numpy.typing import NDArray
 
 from chankit._core.caller import current_strand
 from chankit._core.compiled import ABANDONED, CLAIMED, Waiter
 from chankit.native import layout, operations
-from chankit.native.compiler import address_of
+from chankit.native.layout import address_of
 from chankit.native.threads import this_thread
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
-
-    from chankit.native.ports import NativePort
 
 # The key of the port that acted, its result, and the ticket of an item.
 Verdict = tuple[int, Any, int]
@@ -25,12 +25,21 @@ Verdict = tuple[int, Any, int]
 _SHARED_WORDS: Any = layout.Waiter.verdict, layout.Waiter.done
 
 
+class Direction(Protocol):
+    """What an `Attempt` needs of a port."""
+
+    side: layout.Side
+
+    def storage(self) -> NDArray[Any]: ...
+    def result(self, items: NDArray[Any], closed: bool) -> Any: ...
+
+
 class Attempt:
     """Native entries for some of an operation's ports, with the memory that they point to."""
 
     __slots__ = ("_entries", "_items", "_ports", "address", "count")
 
-    def __init__(self, cases: Sequence[tuple[int, NativePort]]) -> None:
+    def __init__(self, cases: Sequence[tuple[int, Direction]]) -> None:
         self._ports = dict(cases)
         self._items = {key: port.storage() for key, port in cases}
         self.count = len(cases)

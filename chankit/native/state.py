@@ -9,12 +9,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from chankit._core.compiled import ABANDONED, BLOCKED, ChannelState, Port, Shut, WaitQueue, is_alert
+from chankit._core.compiled import ABANDONED, BLOCKED, ChannelState, Shut, WaitQueue, is_alert
 from chankit.channels.state import Overflow
-from chankit.native import layout, meeting, operations
-from chankit.native.compiler import NULL, Atomic, address_of, allocate, allocate_bytes
+from chankit.native import layout, operations
 from chankit.native.items import ItemType
-from chankit.native.ports import NativeReceivePort, NativeSendPort
+from chankit.native.layout import NULL, address_of, allocate, allocate_bytes
 from chankit.native.sharing import leave_native_queues
 from chankit.native.threads import states, this_thread
 
@@ -31,7 +30,7 @@ _pinned: list[NativeState] = []
 
 
 class NativeState(ChannelState):
-    """Owns the native memory. Each step is one call of the core, which is atomic by itself.
+    """Owns the native memory. Each step is one call of `operations`, which is atomic by itself.
 
     Compiled code ignores the monitor, so the ports are volatile. The base class's buffer and
     queues stay empty.
@@ -61,9 +60,9 @@ class NativeState(ChannelState):
         senders.sends, senders.lead = True, capacity
         self.ring = address_of(ring)
         self._memory: list[object] = [slots, ring, senders, receivers]
-        if capacity == 0 and element.size <= meeting.LARGEST_ITEM:
+        if capacity == 0 and element.size <= layout.LARGEST_MEETING_ITEM:
             self._memory.append(place := allocate(layout.Meeting))
-            place.state, ring.meeting = Atomic(meeting.VACANT), address_of(place)
+            place.state, ring.meeting = layout.VACANT, address_of(place)
         self._returned: list[object] = []
         self._error: BaseException | None = None
         # Both are indexed by whether it sends.
@@ -85,26 +84,19 @@ class NativeState(ChannelState):
                 if isinstance(state, NativeState):
                     states[state.ring] = state
 
-    def new_end(self, crew: layout.Crew) -> layout.End:
+    def new_end(self, siblings: layout.Siblings) -> layout.End:
         """Not a step. Return something for compiled code to hold. The first is the whole."""
-        self.ends.append(end := layout.End(ring=self.ring, crew=crew))
+        self.ends.append(end := layout.End(ring=self.ring, siblings=siblings))
         return end
 
-    def new_crew(self, count: int) -> tuple[layout.Crew, NativeState]:
-        """Not a step. Return the address of a crew of `count` senders, and its stand-in."""
-        stand_in = NativeState(0, self.element, self.name)
+    def new_siblings(self, count: int) -> tuple[layout.Siblings, NativeState]:
+        """Not a step. Return the address of what `count` senders share, and their stand-in."""
+        stand_in = type(self)(0, self.element, self.name)
         stand_in.capacity, stand_in.made_at = self.capacity, self.made_at
         stand_in.close(None)
-        crew = layout.Crew(still_open=count, stand_in=stand_in.ring)
-        self._memory += crew, stand_in
-        return address_of(crew), stand_in
-
-    def sending(self, item: Any) -> Port:
-        self.warn_if_inherited()
-        return NativeSendPort(self, self.element.pack([item], self))
-
-    def receiving(self) -> Port:
-        return NativeReceivePort(self)
+        siblings = layout.Siblings(still_open=count, stand_in=stand_in.ring)
+        self._memory += siblings, stand_in
+        return address_of(siblings), stand_in
 
     def batch(self, items: Any) -> Any:
         self.warn_if_inherited()
@@ -200,7 +192,7 @@ class NativeState(ChannelState):
     def retire_dead(self, sends: bool, everywhere: bool = False) -> None:
         """Drop the oldest coroutines that wait no more, among the senders or the receivers.
 
-        The core cannot tell that asyncio has cancelled one. And one whose loop is closed never
+        The extension cannot tell that asyncio has cancelled one. And one whose loop is closed never
         comes to withdraw: only once it is collected does it put back an item that it was handed.
         """
         queue: Any = self.parked[sends]
@@ -216,5 +208,6 @@ class NativeState(ChannelState):
             leave_native_queues(entry.waiter)
             self.dismiss(queue, entry)
 
-    def _census(self, limit: int) -> operations.Census:
+    def _census(self, limit: int) -> tuple[int, int, int, int, int]:
+        """Items held, senders waiting, receivers waiting, `Ring.closed` and items dropped."""
         return operations.census(this_thread().address, self.ring, limit)

@@ -8,33 +8,34 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn, Protocol
 
 from chankit._core.caller import current_strand
+from chankit._core.compiled import Shut
 from chankit._core.strand import Strand
 from chankit.native import layout, operations
-from chankit.native.compiler import NULL, Atomic, address_of, allocate
-from chankit.native.system import THREAD_KEY, python_api, reviewer
+from chankit.native.layout import NULL, address_of, allocate
 
-if TYPE_CHECKING:
-    from chankit.native.state import NativeState
-
-
-_set_thread_specific = python_api("PyThread_tss_set", ctypes.c_void_p, ctypes.c_void_p)
-_thread_specific = python_api("PyThread_tss_get", ctypes.c_void_p)
-_python_state = python_api("PyThreadState_Get")
-_new_gate = python_api("PyThread_allocate_lock")
-_shut_gate = python_api("PyThread_acquire_lock", ctypes.c_void_p, ctypes.c_int)
-_keep = python_api("Py_IncRef", ctypes.py_object)
-_release = python_api("Py_DecRef", ctypes.py_object)
+_keep = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+_release = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_DecRef", ctypes.pythonapi))
 
 _NESTED_FAILURES = 8
 
 _local = threading.local()
 _spare: list[layout.Thread] = []
 
+
+class RingOwner(Protocol):
+    """What it takes to describe a wait on a channel, or a failure."""
+
+    sides: tuple[layout.Side, layout.Side]
+
+    def shut_result(self) -> Shut: ...
+    def closed_error(self, shut: Shut, /) -> BaseException: ...
+
+
 # Every channel, by the address of its ring, which is all that compiled code can say.
-states: weakref.WeakValueDictionary[layout.Ring, NativeState] = weakref.WeakValueDictionary()
+states: weakref.WeakValueDictionary[layout.Ring, RingOwner] = weakref.WeakValueDictionary()
 
 
 def _new_shared() -> layout.Thread:
@@ -43,8 +44,7 @@ def _new_shared() -> layout.Thread:
     for index, failure in enumerate(failures):
         previous = failures[index - 1]
         failure.previous, previous.next = address_of(previous), address_of(failure)
-    shared.failure, shared.gate = address_of(failures[0]), _new_gate()
-    _shut_gate(shared.gate, 0)
+    shared.failure = address_of(failures[0])
     return shared
 
 
@@ -65,19 +65,17 @@ class NativeThread:
         except IndexError:
             shared = _new_shared()
         self.shared, self.address, self._strand_id = shared, address_of(shared), 0
-        shared.python_state = _python_state()
         shared.watches_signals = threading.get_ident() == threading.main_thread().ident
         shared.random = int.from_bytes(os.urandom(8), signed=True)
         shared.parker = shared.parked_on = NULL  # A fork leaves other threads in mid-wait.
-        shared.alert = Atomic(1)  # Code that finds its channels in a list skips `follow`.
-        _set_thread_specific(THREAD_KEY, self.address)
+        shared.alert = True  # Code that finds its channels in a list skips `follow`.
+        operations.adopt(self.address)
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if finalizing():  # This module's names may be gone.
             return
         # A thread that calls back from C outlives its Python state, and may come again.
-        if _thread_specific(THREAD_KEY) == self.address:
-            _set_thread_specific(THREAD_KEY, None)
+        operations.disown(self.address)
         _spare.append(self.shared)
 
     def review(self) -> None:
@@ -130,14 +128,6 @@ def this_thread() -> NativeThread:
     return thread
 
 
-class _Reviewer:
-    """Compiled code tests its truth, since `PyObject_IsTrue` can also be a pending call."""
-
-    def __bool__(self) -> bool:
-        this_thread().review()
-        return False
-
-
 class NotedFailure(Exception):
     """What compiled code raises. Numba makes it once it has the GIL, and gets the real one."""
 
@@ -145,5 +135,4 @@ class NotedFailure(Exception):
         raise this_thread().failure()
 
 
-_keep(_reviewer := _Reviewer())
-reviewer.value = id(_reviewer)
+operations.set_reviewer(lambda: this_thread().review())

@@ -9,7 +9,7 @@ import pytest
 
 from chankit import Channel, ChannelClosed, select
 from chankit._core.aio import Suspension
-from chankit.native import layout, parking
+from chankit.native import layout
 from tests.channels.waits import park, waiting
 from tests.core.test_interruption import at_every_point, ctrl_c, interrupted_at
 from tests.native import stages
@@ -18,7 +18,7 @@ from tests.support import auntil, until
 
 
 def is_asleep(waiter):
-    return layout.Thread.from_address(waiter.shared._thread).parker == parking.ASLEEP
+    return layout.Thread.from_address(waiter.shared._thread).parker == layout.ASLEEP
 
 
 def test_a_mixed_select_can_be_cancelled_after_its_sender_was_interrupted():

@@ -1,11 +1,13 @@
 """The shortcut by which two calls meet on an unbuffered channel."""
 
+import ctypes
+
 import numpy as np
 import pytest
 
 from chankit import ArraySpec, ChannelClosed, Group, go
-from chankit.native import NativeChannel, layout, meeting, operations, parking
-from chankit.native.compiler import address_of
+from chankit.native import NativeChannel, layout, operations
+from chankit.native.layout import address_of
 from tests.channels.waits import each, park, waiting
 from tests.native import stages
 from tests.native.stages import integers
@@ -15,7 +17,7 @@ from tests.support import until
 def stalled_receiver(channel):
     """Leave the place as a receiver does that loses its core there."""
     place = layout.Meeting.from_address(layout.Ring.from_address(channel._state.ring).meeting)
-    place.state = meeting.RECEIVER_WAITS
+    place.state = layout.RECEIVER_WAITS
     return place
 
 
@@ -33,7 +35,7 @@ def test_a_send_meets_a_receiver_again_once_the_queues_are_empty(send):
         channel.recv(timeout=0.001)
     place = stalled_receiver(channel)
     send(channel, 7)
-    assert (place.state, place.item) == (meeting.SERVED, 7)
+    assert (place.state, place.item) == (layout.SERVED, 7)
 
 
 def test_a_batch_gives_its_next_item():
@@ -48,7 +50,7 @@ def test_a_parked_receiver_is_served_first():
     channel = integers()
     task, place = park(stages.recv, channel, None), stalled_receiver(channel)
     stages.send(channel, 7, None)
-    assert (task.result(), place.state) == (7, meeting.RECEIVER_WAITS)
+    assert (task.result(), place.state) == (7, layout.RECEIVER_WAITS)
 
 
 def test_a_parked_sender_is_not_overtaken():
@@ -56,7 +58,7 @@ def test_a_parked_sender_is_not_overtaken():
     task, place = park(stages.send, channel, 1, None), stalled_receiver(channel)
     with pytest.raises(TimeoutError):
         stages.send(channel, 2, 0.001)
-    assert (channel.recv(), task.result(), place.state) == (1, None, meeting.RECEIVER_WAITS)
+    assert (channel.recv(), task.result(), place.state) == (1, None, layout.RECEIVER_WAITS)
 
 
 def test_a_select_that_is_parked_on_one_channel_is_not_overtaken_on_another():
@@ -67,12 +69,13 @@ def test_a_select_that_is_parked_on_one_channel_is_not_overtaken_on_another():
         *[(channel._state.sides[False], item.ctypes.data, 1) for channel in channels]
     )
     place = stalled_receiver(last)
-    task = go(operations.perform, address_of(cases), len(cases), parking.NEVER, False)
+    perform = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)(operations.LINKED["perform"])
+    task = go(perform, address_of(cases), len(cases), layout.NEVER, False)
     until(lambda: waiting(first))
     last.send(7)
     last.close()
     task.result()
-    assert (item[0], place.state) == (7, meeting.RECEIVER_WAITS)
+    assert (item[0], place.state) == (7, layout.RECEIVER_WAITS)
 
 
 def test_a_put_back_item_is_not_overtaken():
@@ -91,7 +94,7 @@ def test_nothing_is_sent_after_the_close():
         stages.send(channel, 7, None)
 
 
-@pytest.mark.parametrize("size", [meeting.LARGEST_ITEM, meeting.LARGEST_ITEM + 1])
+@pytest.mark.parametrize("size", [layout.LARGEST_MEETING_ITEM, layout.LARGEST_MEETING_ITEM + 1])
 def test_items_pass_whole_and_in_order(size):
     items = np.random.default_rng(0).integers(256, size=(5000, size), dtype="uint8")
     source, middle, target = (

@@ -1,82 +1,76 @@
-"""The buffer and the wait queues of one channel.
+# The buffer and the wait queues of one channel.
+#
+# Senders share one lock and receivers another, so while nobody is parked a send and a receive run
+# side by side, and meet only in the two counts. Whatever involves a parked operation, or the close,
+# takes both locks, and is then Go's algorithm. With both locks held:
+#
+# - no live receiver is parked unless the buffer is empty,
+# - no live sender is parked unless the buffer is full and drops nothing, and
+# - nobody is parked once the channel is closed.
+#
+# `protocol.pml` is a model of this file and `waiting.pyx`, for a channel that drops nothing, and
+# without the shortcut of `meeting.pyx`.
 
-Senders share one lock and receivers another, so while nobody is parked a send and a receive run
-side by side, and meet only in the two counts. Whatever involves a parked operation, or the close,
-takes both locks, and is then Go's algorithm. With both locks held:
+cdef enum:
+    # How an attempt under one lock ends.
+    MOVED = 0
+    NOT_READY = 1
+    NEEDS_BOTH_LOCKS = 2
 
-- no live receiver is parked unless the buffer is empty,
-- no live sender is parked unless the buffer is full and drops nothing, and
-- nobody is parked once the channel is closed.
-
-`protocol.pml` is a model of this file and `waiting.py`, for a channel that drops nothing, and
-without the shortcut of `meeting.py`.
-"""
-
-from __future__ import annotations
-
-from chankit.native.atomics import load, prefetch, prefetch_to_read, store, swap, swap_if
-from chankit.native.compiler import NULL, inlined, routine
-from chankit.native.layout import BLOCK, DROP_NEWEST, PENDING, Entry, Ring, Side, Thread, Waiter
-from chankit.native.meeting import is_open, visit
-from chankit.native.parking import back_off
-from chankit.native.system import copy
-
-MOVED, BLOCKED, NEEDS_BOTH_LOCKS = 0, 1, 2
-
-# In bytes.
-_LINE, _BULK, _LARGEST_PREFETCH = 64, 256, 4096
+    # In bytes.
+    LINE = 64
+    BULK = 256
+    LARGEST_PREFETCH = 4096
 
 
-@routine
-def lock(me: Thread, side: Side) -> None:
+cdef void lock(Thread *me, Side *side) noexcept nogil:
     """Take one side's lock. It is held so briefly that nobody is woken when it is released."""
-    tries = 0
-    while swap(side.lock, 1):
+    cdef int64_t tries = 0
+    while swap(&side.lock, 1):
         back_off(me, tries)
         tries += 1
 
 
-@routine
-def lock_both(me: Thread, ring: Ring) -> None:
+cdef void lock_both(Thread *me, Ring *ring) noexcept nogil:
     prefetch(ring.receivers)
     lock(me, ring.senders)
     lock(me, ring.receivers)
 
 
-@routine
-def unlock_both(ring: Ring) -> None:
+cdef void unlock_both(Ring *ring) noexcept nogil:
+    cdef bint queued
     if ring.meeting:
-        queued = ring.senders.first_peer or ring.receivers.first_peer or ring.returned
-        store(ring.meeting.barred, 1 if queued or ring.closed else 0)
-    store(ring.receivers.lock, 0)
-    store(ring.senders.lock, 0)
+        queued = ring.senders.first_peer != NULL or ring.receivers.first_peer != NULL
+        store(&ring.meeting.barred, queued or ring.returned != NULL or ring.closed != OPEN)
+    store(&ring.receivers.lock, 0)
+    store(&ring.senders.lock, 0)
 
 
-@routine
-def length(ring: Ring) -> int:
+cdef int64_t length(Ring *ring) noexcept nogil:
     """The number of items held, put-back ones included. Needs both locks."""
-    returned = ring.capacity - ring.senders.lead
-    return load(ring.senders.count) - load(ring.receivers.count) + returned
+    cdef int64_t returned = ring.capacity - ring.senders.lead
+    return load(&ring.senders.count) - load(&ring.receivers.count) + returned
 
 
-@routine
-def available(side: Side, wanted: int) -> int:
+cdef int64_t available(Side *side, int64_t wanted) noexcept nogil:
     """How many of `wanted` items the buffer can take from this side, or give. Needs its lock."""
-    count = load(side.count)
+    cdef int64_t count = load(&side.count)
     if side.limit - count < wanted:
-        side.limit = load(side.other.count) + side.lead
+        side.limit = load(&side.other.count) + side.lead
     return min(wanted, side.limit - count)
 
 
-@inlined
-def transfer(entry: Entry) -> bool:
+cdef inline bint transfer(Entry *entry) noexcept nogil:
     """Copy what can be copied between the entry and the buffer. Needs the entry's side's lock."""
-    side = entry.side
-    count = available(side, entry.wanted - entry.moved)
+    cdef int64_t size
+    cdef char *slot
+    cdef Side *side = entry.side
+    cdef int64_t count = available(side, entry.wanted - entry.moved)
     if count <= 0:
         return False
-    ring = side.ring
-    items, left = entry.items + entry.moved * ring.item_size, count * ring.item_size
+    cdef Ring *ring = side.ring
+    cdef char *items = entry.items + entry.moved * ring.item_size
+    cdef int64_t left = count * ring.item_size
     while left:
         slot = side.cursor
         size = min(left, ring.end - slot)
@@ -85,24 +79,23 @@ def transfer(entry: Entry) -> bool:
         items += size
         left -= size
     entry.moved += count
-    store(side.count, load(side.count) + count)  # This gives the slots to the other side.
+    store(&side.count, load(&side.count) + count)  # This gives the slots to the other side.
     return True
 
 
-@routine
-def prefetch_slots(side: Side, wanted: int) -> None:
+cdef void prefetch_slots(Side *side, int64_t wanted) noexcept nogil:
     """Start to fetch this side's next slots, but none that may still be the peer's."""
-    ring, slot = side.ring, side.cursor
-    for _ in range(min(available(side, wanted) * ring.item_size, _LARGEST_PREFETCH) // _LINE):
+    cdef Ring *ring = side.ring
+    cdef char *slot = side.cursor
+    for _ in range(min(available(side, wanted) * ring.item_size, LARGEST_PREFETCH) // LINE):
         if side.sends:
             prefetch(slot)
         else:
             prefetch_to_read(slot)
-        slot = slot + _LINE if slot + _LINE < ring.end else ring.start
+        slot = slot + LINE if slot + LINE < ring.end else ring.start
 
 
-@routine
-def transfer_in_bulk(entry: Entry) -> bool:
+cdef bint transfer_in_bulk(Entry *entry) noexcept nogil:
     """`transfer`, fetching the slots all at once, and then the next ones while the caller works."""
     prefetch_slots(entry.side, entry.wanted - entry.moved)
     if not transfer(entry):
@@ -111,25 +104,25 @@ def transfer_in_bulk(entry: Entry) -> bool:
     return True
 
 
-@inlined
-def attempt_alone(entry: Entry) -> int:
+cdef inline int64_t attempt_alone(Entry *entry) noexcept nogil:
     """Try the entry at the meeting place, or under its own side's lock if that is free."""
-    side = entry.side
+    cdef int64_t outcome
+    cdef Side *side = entry.side
     if not side.ring.capacity:
         place = side.ring.meeting
         if place and is_open(place):
-            return MOVED if visit(entry, place) else BLOCKED
+            return MOVED if visit(entry, place) else NOT_READY
         prefetch(side.other)
-    if swap(side.lock, 1):
-        return BLOCKED
+    if swap(&side.lock, 1):
+        return NOT_READY
     if side.first_peer or side.ring.closed or side.ring.returned:
         outcome = NEEDS_BOTH_LOCKS
-    elif entry.wanted * side.ring.item_size >= _BULK:
-        outcome = MOVED if transfer_in_bulk(entry) else BLOCKED
+    elif entry.wanted * side.ring.item_size >= BULK:
+        outcome = MOVED if transfer_in_bulk(entry) else NOT_READY
     else:
-        outcome = MOVED if transfer(entry) else BLOCKED
-    store(side.lock, 0)
-    if outcome == BLOCKED and side.sends and side.ring.overflow != BLOCK:
+        outcome = MOVED if transfer(entry) else NOT_READY
+    store(&side.lock, 0)
+    if outcome == NOT_READY and side.sends and side.ring.overflow != BLOCK:
         return NEEDS_BOTH_LOCKS
     return outcome
 
@@ -137,9 +130,8 @@ def attempt_alone(entry: Entry) -> int:
 # All that follows needs both locks.
 
 
-@routine
-def enqueue(entry: Entry, waiter: Waiter) -> None:
-    queue = entry.side.other
+cdef void enqueue(Entry *entry, Waiter *waiter) noexcept nogil:
+    cdef Side *queue = entry.side.other
     entry.waiter, entry.previous, entry.next = waiter, queue.last_peer, NULL
     if queue.last_peer:
         queue.last_peer.next = entry
@@ -147,12 +139,11 @@ def enqueue(entry: Entry, waiter: Waiter) -> None:
         queue.first_peer = entry
     queue.last_peer = entry
     if queue.ring.meeting:  # Now, since a select is seen to wait once it unlocks its first channel.
-        store(queue.ring.meeting.barred, 1)
+        store(&queue.ring.meeting.barred, 1)
 
 
-@routine
-def dequeue(entry: Entry) -> None:
-    queue = entry.side.other
+cdef void dequeue(Entry *entry) noexcept nogil:
+    cdef Side *queue = entry.side.other
     if entry.previous:
         entry.previous.next = entry.next
     else:
@@ -164,64 +155,68 @@ def dequeue(entry: Entry) -> None:
     entry.waiter = NULL
 
 
-@routine
-def claim_peer(me: Thread, side: Side) -> Entry:
+cdef Entry *claim_peer(Thread *me, Side *side) noexcept nogil:
     """Claim the oldest live operation that waits for this side, if any. It must be completed."""
-    peer = side.first_peer
+    cdef Waiter *waiter
+    cdef Entry *peer = side.first_peer
     while peer:
         waiter = peer.waiter
         prefetch(waiter)
         prefetch(peer.items)
         dequeue(peer)
-        if swap_if(waiter.verdict, PENDING, peer):
+        if swap_if(&waiter.verdict, PENDING, <int64_t>peer):
             waiter.next, me.woken = me.woken, waiter
-            peer.ticket = side.claims = side.claims + 1
+            side.claims += 1
+            peer.ticket = side.claims
             break
         peer = side.first_peer
     return peer
 
 
-@routine
-def serve_peers(me: Thread, side: Side) -> None:
+cdef void serve_peers(Thread *me, Side *side) noexcept nogil:
     """Complete the operations that wait for this side, for as long as the buffer allows."""
+    cdef Entry *peer
     while side.first_peer and available(side.other, 1) > 0:
         peer = claim_peer(me, side)
         if peer:
             transfer(peer)
 
 
-@routine
-def hand_over(sender: Entry, receiver: Entry) -> None:
+cdef void hand_over(Entry *sender, Entry *receiver) noexcept nogil:
     """Copy items from one operation to the other, past the buffer."""
-    size = sender.side.ring.item_size
-    count = min(sender.wanted - sender.moved, receiver.wanted - receiver.moved)
+    cdef int64_t size = sender.side.ring.item_size
+    cdef int64_t count = min(sender.wanted - sender.moved, receiver.wanted - receiver.moved)
     copy(receiver.items + receiver.moved * size, sender.items + sender.moved * size, count * size)
     sender.moved += count
     receiver.moved += count
 
 
-@routine
-def drop_for(sender: Entry) -> None:
+cdef void drop_for(Entry *sender) noexcept nogil:
     """The buffer is full. Discard the rest of the sender's items, or some of the oldest."""
-    ring, count = sender.side.ring, sender.wanted - sender.moved
+    cdef int64_t offset
+    cdef Ring *ring = sender.side.ring
+    cdef Side *receivers = ring.receivers
+    cdef int64_t count = sender.wanted - sender.moved
     if ring.overflow == DROP_NEWEST:
         sender.moved += count
     elif ring.returned:
         ring.returned, count = ring.returned.next, 1
         ring.senders.lead += 1
     else:
-        receivers, count = ring.receivers, min(count, ring.capacity)
+        count = min(count, ring.capacity)
         offset = receivers.cursor - ring.start + count * ring.item_size
         receivers.cursor = ring.start + offset % (ring.end - ring.start)
-        store(receivers.count, load(receivers.count) + count)
+        store(&receivers.count, load(&receivers.count) + count)
     ring.dropped += count
 
 
-@routine
-def attempt(me: Thread, entry: Entry) -> bool:
+cdef bint attempt(Thread *me, Entry *entry) noexcept nogil:
     """Move what can be moved now. False means that the entry would have to wait."""
-    side, before = entry.side, entry.moved
-    ring = side.ring
+    cdef Entry *peer
+    cdef Entry *returned
+    cdef Side *side = entry.side
+    cdef int64_t before = entry.moved
+    cdef Ring *ring = side.ring
     while entry.moved < entry.wanted and not (side.sends and ring.closed):
         if length(ring) == 0 and side.first_peer:
             peer = claim_peer(me, side)
@@ -244,17 +239,16 @@ def attempt(me: Thread, entry: Entry) -> bool:
     return entry.moved > before or entry.closed != 0
 
 
-@routine
-def give_back(me: Thread, returned: Entry) -> None:
+cdef void give_back(Thread *me, Entry *returned) noexcept nogil:
     """Hand an item to the oldest parked receiver, else keep it in front, beyond the capacity."""
-    senders = returned.side
-    peer = claim_peer(me, senders)
+    cdef Side *senders = returned.side
+    cdef Entry *peer = claim_peer(me, senders)
     if peer:
         hand_over(returned, peer)
         peer.ticket = returned.ticket
         return
-    ring = senders.ring
-    link = ring.returned
+    cdef Ring *ring = senders.ring
+    cdef Entry *link = ring.returned
     if not link or returned.ticket < link.ticket:
         returned.next, ring.returned = link, returned
     else:
@@ -265,22 +259,26 @@ def give_back(me: Thread, returned: Entry) -> None:
     senders.limit -= 1
 
 
-@routine
-def count_peers(side: Side, limit: int) -> int:
+cdef int64_t count_peers(Side *side, int64_t limit) noexcept nogil:
     """How many live operations wait for this side, up to `limit`."""
-    count, peer = 0, side.first_peer
+    cdef int64_t count = 0
+    cdef Entry *peer = side.first_peer
     while peer and count < limit:
-        count += load(peer.waiter.verdict) == PENDING
+        count += load(&peer.waiter.verdict) == PENDING
         peer = peer.next
     return count
 
 
-@routine
-def shut(me: Thread, ring: Ring, state: int) -> None:
+cdef void dismiss_peers(Thread *me, Side *side) noexcept nogil:
+    cdef Entry *peer
+    while side.first_peer:
+        peer = claim_peer(me, side)
+        if peer:
+            peer.closed = True
+
+
+cdef void shut(Thread *me, Ring *ring, int64_t state) noexcept nogil:
     """Close the channel, and end every parked operation."""
     ring.closed = state
-    for side in ring.senders, ring.receivers:
-        while side.first_peer:
-            peer = claim_peer(me, side)
-            if peer:
-                peer.closed = 1
+    dismiss_peers(me, ring.senders)
+    dismiss_peers(me, ring.receivers)
