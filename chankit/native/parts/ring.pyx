@@ -60,6 +60,16 @@ cdef int64_t available(Side *side, int64_t wanted) noexcept nogil:
     return min(wanted, side.limit - count)
 
 
+cdef inline void move_one(Side *side, char *item) noexcept nogil:
+    """Copy an item into this side's next slot, or out of it. Needs its lock, and the slot."""
+    cdef Ring *ring = side.ring
+    cdef char *slot = side.cursor
+    cdef int64_t size = ring.item_size
+    copy(slot if side.sends else item, item if side.sends else slot, size)
+    side.cursor = ring.start if slot + size == ring.end else slot + size
+    store(&side.count, load(&side.count) + 1)
+
+
 cdef inline bint transfer(Entry *entry) noexcept nogil:
     """Copy what can be copied between the entry and the buffer. Needs the entry's side's lock."""
     cdef int64_t size
@@ -191,6 +201,29 @@ cdef void hand_over(Entry *sender, Entry *receiver) noexcept nogil:
     receiver.moved += count
 
 
+cdef void drop_returned_for(Entry *sender) noexcept nogil:
+    """Discard the first item that was put back, and take one of the sender's in its stead.
+
+    The buffer may have no slot for that one, so the freed entry goes to the end of the put-back
+    ones, and holds the item that comes after them.
+    """
+    cdef Ring *ring = sender.side.ring
+    cdef Entry *freed = ring.returned
+    cdef Entry *last = freed
+    cdef char *item = sender.items + sender.moved * ring.item_size
+    while last.next:
+        last = last.next
+    last.next = freed
+    ring.returned = freed.next
+    freed.next, freed.ticket = NULL, NEVER
+    if load(&ring.senders.count) == load(&ring.receivers.count):
+        copy(freed.items, item, ring.item_size)
+    else:
+        move_one(ring.receivers, freed.items)
+        move_one(ring.senders, item)
+    sender.moved += 1
+
+
 cdef void drop_for(Entry *sender) noexcept nogil:
     """The buffer is full. Discard the rest of the sender's items, or some of the oldest."""
     cdef int64_t offset
@@ -200,8 +233,8 @@ cdef void drop_for(Entry *sender) noexcept nogil:
     if ring.overflow == DROP_NEWEST:
         sender.moved += count
     elif ring.returned:
-        ring.returned, count = ring.returned.next, 1
-        ring.senders.lead += 1
+        drop_returned_for(sender)
+        count = 1
     else:
         count = min(count, ring.capacity)
         offset = receivers.cursor - ring.start + count * ring.item_size
