@@ -1,4 +1,4 @@
-/* A model of `park`, `unpark` and `await_verdict` in parking.py, for the spin model checker.
+/* A model of `park`, `unpark` and `await_verdict` in parking.pyx, for the spin model checker.
  *
  * One thread waits twice. Each wait has its own waker, which sets `done` and then unparks, however
  * late. A third thread unparks for no reason, and any sleep may end early, as a timed one does.

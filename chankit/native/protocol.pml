@@ -1,4 +1,4 @@
-/* A model of ring.py and waiting.py, for the spin model checker.
+/* A model of ring.pyx and waiting.pyx, for the spin model checker.
  *
  * Channel A holds CAPACITY items and channel B none. Five threads run in every possible order:
  *

@@ -10,7 +10,8 @@ pytestmark = needs_spin
 @pytest.mark.parametrize(
     ("model", "define"),
     [
-        ("meeting", "INTACT"),
+        ("meeting", "CALLS=1"),
+        pytest.param("meeting", "CALLS=2", marks=pytest.mark.heavy),
         ("parking", "INTACT"),
         ("protocol", "CAPACITY=0"),
         ("protocol", "CAPACITY=1"),
@@ -32,6 +33,9 @@ def test_the_protocol_holds(tmp_path, model, define):
         ("meeting", "NO_CLAIM"),
         ("meeting", "EARLY_SERVED"),
         ("meeting", "NO_BAR"),
+        ("meeting", "LATE_BAR"),
+        ("meeting", "EARLY_UNBAR"),
+        ("meeting", "NO_RECHECK"),
     ],
 )
 def test_a_broken_protocol_fails(tmp_path, model, fault):

@@ -8,7 +8,7 @@
 # are under way, and there is no close, waiter or put-back item for them to overtake. A call that
 # misses a host has merely come before it.
 #
-# `meeting.pml` is its model.
+# `meeting.pml` is its model, together with the queues.
 
 cdef enum:
     PATIENCE = 64  # In pauses.
