@@ -31,7 +31,7 @@ def empty_array(context: Any, builder: Any, kind: Any, shape: Sequence[Any]) -> 
 
 def in_try_block(builder: Any) -> bool:
     """Whether a `try` in the function that is being emitted would catch a raise here."""
-    return getattr(builder, "_in_try_block", False)
+    return bool(getattr(builder, "_in_try_block", False))
 
 
 def show_stores_to_models(payload: Any) -> None:

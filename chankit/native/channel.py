@@ -74,7 +74,9 @@ class NativeReceiver(_Argument, Receiver[T]):
 
 
 class _OneOfSeveral(NativeSender[T]):
-    def __init__(self, state: NativeState, siblings: layout.Siblings, stand_in: NativeState) -> None:
+    def __init__(
+        self, state: NativeState, siblings: layout.Siblings, stand_in: NativeState
+    ) -> None:
         self._channel, self._stand_in, self._end = state, stand_in, state.new_end(siblings)
 
     @property

@@ -139,3 +139,21 @@ def test_a_stored_channel_is_quiet_at_the_exit():
         store(channel := NativeChannel(of="int64"))
     """)
     assert (run.returncode, run.stderr) == (0, "")
+
+
+def test_neither_the_import_nor_a_call_from_python_compiles_anything(tmp_path):
+    program = """
+        import os, sys
+        os.environ["NUMBA_CACHE_DIR"] = sys.argv[1]
+        from numba.core import event
+
+        with event.install_recorder("numba:compiler_lock") as compiler:
+            from chankit import go
+            from chankit.native import NativeChannel
+
+            channel = NativeChannel(of="int64")
+            go(channel.send, 7)
+            print(channel.recv(), channel.close(), len(compiler.buffer))
+    """
+    run = run_python(program, tmp_path)
+    assert (run.returncode, run.stderr, run.stdout) == (0, "", "7 None 0\n")
