@@ -5,6 +5,7 @@ started, with its default of a thread for each core. Times include starting the 
 """
 
 import functools
+import os
 import shutil
 import statistics
 import subprocess
@@ -148,27 +149,30 @@ def each(seconds, items):
     return f"{statistics.median(seconds) / items * 1e9:.1f} ns"
 
 
-def beside_go(work, program, width, items, at_least, ours=None) -> Row:
+def against_go(ours, go, items):
+    return f"{each(ours, items)} against {each(go, items)}"
+
+
+def beside_go(work, program, width, items, at_least) -> Row:
     count = items // width
     with go_program() as (version, run):
         contenders = {
             "go": functools.partial(run, program.__name__, width, count),
-            "ours": functools.partial(ours or program, width, count),
+            "ours": functools.partial(program, width, count),
         }
         go, ours = interleave(contenders, sums_to(width, count)).values()
-    note = f"{each(ours, items)} against {each(go, items)}"
-    return ratio(work, version, go, ours, at_least=at_least, note=note)
+    return ratio(work, version, go, ours, at_least=at_least, note=against_go(ours, go, items))
 
 
 def buffered() -> Iterator[Row]:
     """Items through one channel of capacity 1024, with one and then four threads a side."""
     for width in 1, 4:
-        yield beside_go(f"compiled, capacity 1024, {width}x{width}", pairs, width, ITEMS, 1.25)
+        yield beside_go(f"compiled, capacity 1024, {width}x{width}", pairs, width, ITEMS, 2)
 
 
 def select() -> Iterator[Row]:
     """One thread selects over four channels of capacity 1024, each with its own sender."""
-    yield beside_go("compiled select over 4 channels", fan_in, 4, ITEMS // 2, 1.25)
+    yield beside_go("compiled select over 4 channels", fan_in, 4, ITEMS // 2, 2)
 
 
 def rendezvous() -> Iterator[Row]:
@@ -177,9 +181,19 @@ def rendezvous() -> Iterator[Row]:
 
 
 def batches() -> Iterator[Row]:
-    """`send_many` and `recv_into`, 256 at a time, against Go's item by item. Capacity 1024."""
-    ours = functools.partial(pairs, sender=produce_batches, receiver=consume_batches)
-    yield beside_go("compiled batches of 256", pairs, 1, 2 * ITEMS, 20, ours)
+    """`send_many` and `recv_into`, 256 at a time, against slices of 256. Both buffer 1024 items."""
+    count = 8 * ITEMS
+    with go_program() as (version, run):
+        contenders = {
+            "new": functools.partial(run, "new_slices", 1, count),
+            "reused": functools.partial(run, "reused_slices", 1, count),
+            "ours": functools.partial(pairs, 1, count, produce_batches, consume_batches),
+        }
+        seconds = interleave(contenders, sums_to(1, count))
+    ours = seconds.pop("ours")
+    for slices, go in seconds.items():
+        against, note = f"{version}, {slices} slices", against_go(ours, go, count)
+        yield ratio("compiled batches of 256", against, go, ours, at_least=1, note=note)
 
 
 def crowded() -> Iterator[Row]:
@@ -220,5 +234,24 @@ def parked() -> Iterator[Row]:
     yield figure("a parked compiled receiver", 100 * share, "% of a core", at_most=1)
 
 
+def first_import() -> Iterator[Row]:
+    """`import chankit.native` in a new process with an empty Numba cache, Numba's own included."""
+    program = (
+        "from time import perf_counter as now; start = now(); import numba; middle = now(); "
+        "import chankit.native; print(now() - start, middle - start)"
+    )
+
+    def run():
+        with tempfile.TemporaryDirectory() as cache:
+            environment = os.environ | {"NUMBA_CACHE_DIR": cache}
+            output = subprocess.check_output([sys.executable, "-c", program], env=environment)
+        return map(float, output.split())
+
+    whole, numba = zip(*(run() for _ in range(5)), strict=True)
+    work, note = "a first `import chankit.native`", f"{statistics.median(numba):.2f} s is Numba's"
+    middle = statistics.median(whole)
+    yield Row(work, "", middle, min(whole), max(whole), at_most=1, unit=" s", note=note)
+
+
 if __name__ == "__main__":
-    main(buffered, select, rendezvous, batches, crowded, wide_select, parked)
+    main(buffered, select, rendezvous, batches, crowded, wide_select, parked, first_import)

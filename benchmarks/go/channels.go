@@ -8,7 +8,7 @@ import (
 	"sync"
 )
 
-const capacity = 1024
+const capacity, batch = 1024, 256
 
 // Send 0 to count-1.
 func produce(out chan<- int64, count int64) {
@@ -41,6 +41,42 @@ func pairs(width int, count int64) (total int64) {
 		total += <-sums
 	}
 	return total
+}
+
+// One sender and one receiver of slices, with as many items buffered as in pairs. The sender gets
+// each slice from take, and the receiver passes it to release.
+func batches(count int64, take func() []int64, release func([]int64)) (total int64) {
+	slices := make(chan []int64, capacity/batch)
+	go func() {
+		for start := int64(0); start < count; start += batch {
+			slice := take()
+			for i := range slice {
+				slice[i] = start + int64(i)
+			}
+			slices <- slice
+		}
+		close(slices)
+	}()
+	for slice := range slices {
+		for _, item := range slice {
+			total += item
+		}
+		release(slice)
+	}
+	return total
+}
+
+func newSlices(_ int, count int64) int64 {
+	return batches(count, func() []int64 { return make([]int64, batch) }, func([]int64) {})
+}
+
+// The slices go back by a second channel. Each end holds one, beside those in the buffer.
+func reusedSlices(_ int, count int64) int64 {
+	free := make(chan []int64, capacity/batch+2)
+	for len(free) < cap(free) {
+		free <- make([]int64, batch)
+	}
+	return batches(count, func() []int64 { return <-free }, func(slice []int64) { free <- slice })
 }
 
 // Four channels, each with a sender, and one receiver that selects.
@@ -84,6 +120,7 @@ func pingPong(_ int, count int64) (total int64) {
 func main() {
 	programs := map[string]func(int, int64) int64{
 		"pairs": pairs, "fan_in": fanIn, "ping_pong": pingPong,
+		"new_slices": newSlices, "reused_slices": reusedSlices,
 	}
 	for {
 		var name string

@@ -161,6 +161,7 @@ class Thread(ctypes.Structure):
     clock_read: int
     signals_due: int
     no_yield_until: int
+    shares_core: int
     idle: int
     known_closed: Ring
     failure: Failure

@@ -43,8 +43,8 @@ cdef int64_t perform_one(
     A send of several items goes on until all have gone.
     """
     cdef Thread *me = this_thread()
-    if count == 1 and entries.wanted == 1 and not interrupted(me):
-        if attempt_alone(entries) == MOVED:  # The commonest call pays for nothing else.
+    if count == 1 and entries.wanted == 1 and entries.side.ring.capacity and not interrupted(me):
+        if move_known(entries):  # The commonest call pays for nothing else.
             return <int64_t>entries
     return keep_trying(me, entries, count, timeout, biased)
 

@@ -143,6 +143,7 @@ cdef struct Thread:
     int64_t clock_read
     int64_t signals_due
     int64_t no_yield_until
+    int64_t shares_core  # Another thread ran during its last yield.
     int64_t idle  # Its last sleep was long, so the next wait probably will be.
     Ring *known_closed  # It has met this channel's close, and was not cancelled then.
     Failure *failure  # The newest that Python has yet to make an exception of.

@@ -9,6 +9,7 @@ cdef int64_t LONGEST_SLEEP = 3_600_000_000_000
 cdef enum:
     NAP = 50_000
     LONG_SLEEP = 500_000
+    QUICK_YIELD = 2_000
     LONG_YIELD = 1_000_000
 
     PAUSES = 128
@@ -48,7 +49,8 @@ cdef void unpark(Thread *thread) noexcept nogil:
 cdef bint linger(Thread *me, int64_t tries, int64_t pauses, int64_t deadline) noexcept nogil:
     """Pass a moment without sleeping, after `tries` looks in vain. False means: sleep instead."""
     cdef int64_t start, end
-    if tries * pauses < PAUSES:
+    cdef bint early = tries * pauses < PAUSES
+    if early and not me.shares_core:
         for _ in range(pauses):
             pause()
         return True
@@ -56,9 +58,11 @@ cdef bint linger(Thread *me, int64_t tries, int64_t pauses, int64_t deadline) no
     # much cheaper than a sleep and a wake-up.
     start = nanoseconds()
     if me.idle or tries >= PAUSES // pauses + YIELDS or not me.no_yield_until < start < deadline:
-        return False
+        me.shares_core = False
+        return early
     system.yield_core()
     end = nanoseconds()
+    me.shares_core = end - start > QUICK_YIELD  # Then a pause may only keep the peer waiting.
     if end - start > LONG_YIELD:
         # Unrelated work took a whole time slice, as it would at each yield. A sleeper, though,
         # gets the core back as soon as it is woken.

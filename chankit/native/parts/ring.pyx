@@ -114,6 +114,23 @@ cdef bint transfer_in_bulk(Entry *entry) noexcept nogil:
     return True
 
 
+cdef inline bint needs_both_locks(Side *side) noexcept nogil:
+    return side.first_peer != NULL or side.ring.closed != OPEN or side.ring.returned != NULL
+
+
+cdef inline bint move_known(Entry *entry) noexcept nogil:
+    """Move the entry's one item, if its side's lock is free and it already knows of a slot."""
+    cdef Side *side = entry.side
+    if swap(&side.lock, 1):
+        return False
+    cdef bint moves = load(&side.count) < side.limit and not needs_both_locks(side)
+    if moves:
+        move_one(side, entry.items)
+        entry.moved = 1
+    store(&side.lock, 0)
+    return moves
+
+
 cdef inline int64_t attempt_alone(Entry *entry) noexcept nogil:
     """Try the entry at the meeting place, or under its own side's lock if that is free."""
     cdef int64_t outcome
@@ -125,7 +142,7 @@ cdef inline int64_t attempt_alone(Entry *entry) noexcept nogil:
         prefetch(side.other)
     if swap(&side.lock, 1):
         return NOT_READY
-    if side.first_peer or side.ring.closed or side.ring.returned:
+    if needs_both_locks(side):
         outcome = NEEDS_BOTH_LOCKS
     elif entry.wanted * side.ring.item_size >= BULK:
         outcome = MOVED if transfer_in_bulk(entry) else NOT_READY

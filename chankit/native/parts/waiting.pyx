@@ -133,7 +133,7 @@ cdef int64_t wait_for_one(
     cdef int64_t verdict, polled = UNDECIDED, tries = 0
     cdef Waiter waiter
     if deadline and polls:
-        if count == 1 and entries.wanted == 1 and entries.side.ring.meeting:
+        if count == 1 and entries.wanted == 1 and entries.side.ring.meeting and not me.shares_core:
             if meet(me, entries, entries.side.ring.meeting):
                 return <int64_t>entries
             tries = PATIENCE
