@@ -7,33 +7,25 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
+from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from chankit.gpu import exchange, transfer
 from chankit.gpu.backends.interface import HostArray, Shape, View
+from chankit.gpu.engine import Engine
 from chankit.gpu.event import Event
-from chankit.gpu.pool import Memory
-
-if TYPE_CHECKING:
-    from chankit.gpu.device import Device
+from chankit.gpu.region import Region
 
 
-class DeviceArray:
+class DeviceArray(Region):
     """An array on a device. Any thread may use it at once, on any stream of that device.
 
     Its memory goes back to the pool when it and all its views, exported ones too, are gone.
     """
 
-    __slots__ = ("__weakref__", "_memory", "_view", "_writeable", "device")
-
-    def __init__(self, device: Device, memory: Memory, view: View, writeable: bool = True) -> None:
-        self.device = device
-        self._memory = memory
-        self._view = view
-        self._writeable = writeable
+    __slots__ = ()
 
     @property
     def shape(self) -> Shape:
@@ -62,7 +54,7 @@ class DeviceArray:
     @property
     def ready(self) -> Event:
         """The event of the last write queued so far."""
-        return self._memory.usage.written or self.device._nothing_pending
+        return self._written()
 
     def to_host(self, *, timeout: float | None = None) -> HostArray:
         """Wait for the values, and return a copy. Raises the error of the work that made them."""
@@ -78,11 +70,11 @@ class DeviceArray:
 
     def copy(self) -> DeviceArray:
         """A new array on the same device, with the same values."""
-        return self.device.upload(self)
+        return transfer.duplicate(self, self._engine)
 
-    def to(self, device: Device) -> DeviceArray:
+    def to(self, device: Any) -> DeviceArray:
         """This array if it is on `device`, else a copy there."""
-        return transfer.move(self, device)
+        return self if device is self.device else transfer.duplicate(self, engine_of(device))
 
     def copy_from(self, source: DeviceArray | ArrayLike) -> None:
         """Overwrite this array with a host or device array of the same shape and dtype."""
@@ -100,7 +92,7 @@ class DeviceArray:
 
     def read_only(self) -> DeviceArray:
         """A view that refuses to be written."""
-        return DeviceArray(self.device, self._memory, self._view, writeable=False)
+        return DeviceArray(self._engine, self._memory, self._view, writeable=False)
 
     def reshape(self, *shape: Any) -> DeviceArray:
         """A view with another shape, given as to NumPy."""
@@ -141,7 +133,7 @@ class DeviceArray:
         return self.copy()
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.device._backend.dlpack_device
+        return self._engine.backend.dlpack_device
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
         return exchange.to_dlpack(self, stream, options)
@@ -156,20 +148,17 @@ class DeviceArray:
     def _part(self, shape: Shape, first: int) -> DeviceArray:
         whole = self._view
         view = View(whole.allocation, shape, self.dtype, whole.offset + first * self.dtype.itemsize)
-        return DeviceArray(self.device, self._memory, view, self._writeable)
-
-    def _pending(self) -> list[Event]:
-        """The work that another library must follow, before it uses this array as it may."""
-        usage = self._memory.usage
-        with self.device._lock:
-            return list(usage.before_write() if self._writeable else usage.before_read())
-
-    def _settle(self) -> None:
-        """Wait until it can be used on any stream. Raise the error of the work that made it."""
-        for event in self._pending():
-            event._settle()
-        self.ready.wait()
+        return DeviceArray(self._engine, self._memory, view, self._writeable)
 
     def _check_writeable(self, role: str) -> None:
         if not self._writeable:
             raise ValueError(f"{role} is read-only")
+
+
+def engine_of(device: object) -> Engine:
+    if (
+        not isinstance(engine := getattr(device, "_engine", None), Engine)
+        or engine.device is not device
+    ):
+        raise TypeError(f"device must come from get_device(), not {device!r}")
+    return engine

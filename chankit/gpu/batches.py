@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from chankit.gpu import dlpack, exchange, transfer
 from chankit.gpu.array import DeviceArray
+from chankit.gpu.engine import Engine
 from chankit.gpu.ragged import Ragged
 
-if TYPE_CHECKING:
-    from chankit.gpu.device import Device
 
-
-def upload_leaf(device: Device, leaf: Any) -> Any:
+def upload_leaf(engine: Engine, leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray):
-        return device.upload(leaf)
+        return transfer.put(DeviceArray, engine, leaf)
     if isinstance(leaf, DeviceArray | Ragged):
-        return leaf.to(device)
+        return leaf.to(engine.device)
     if exchange.is_foreign(leaf):
-        on_host = exchange.is_on_host(leaf)
-        return device.upload(dlpack.to_numpy(leaf)) if on_host else device.asarray(leaf)
+        if exchange.is_on_host(leaf) or not (adopted := exchange.adopt(engine, leaf)):
+            return transfer.put(DeviceArray, engine, dlpack.to_numpy(leaf))
+        return DeviceArray(engine, *adopted)
     return leaf
 
 
-def pin_leaf(device: Device, leaf: Any) -> Any:
+def pin_leaf(engine: Engine, leaf: Any) -> Any:
     if isinstance(leaf, Ragged) and leaf.device is None:
-        return Ragged(pin_leaf(device, leaf.values), pin_leaf(device, leaf.offsets))
+        return Ragged(pin_leaf(engine, leaf.values), pin_leaf(engine, leaf.offsets))
     if exchange.is_foreign(leaf) and not isinstance(leaf, DeviceArray):
         leaf = dlpack.to_numpy(leaf) if exchange.is_pageable(leaf) else leaf
-    if not isinstance(leaf, np.ndarray) or device.is_pinned(leaf):
+    if not isinstance(leaf, np.ndarray) or transfer.pinned_memory_of(leaf, engine):
         return leaf
-    return transfer.lend(*transfer.stage(device, transfer.host_array(leaf, "array")))
+    return transfer.lend(*transfer.stage(engine, transfer.host_array(leaf, "array")))

@@ -1,15 +1,9 @@
-"""`Device`: the public face of one back end, which holds its pools, streams and counts."""
+"""`Device`: the public face of one back end."""
 
 from __future__ import annotations
 
-import itertools
-import math
 import operator
-import os
-import threading
-from collections import Counter, deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, overload
@@ -21,13 +15,11 @@ from chankit._core.arrays import bfloat16
 from chankit._core.nested import map_batch
 from chankit.gpu import batches, dlpack, exchange, hand_written, transfer
 from chankit.gpu.array import DeviceArray
-from chankit.gpu.backends.interface import Backend, HostArray, Marker, Queue, Shape, View
+from chankit.gpu.backends.interface import Backend, HostArray, Shape
+from chankit.gpu.engine import Engine
 from chankit.gpu.event import Event
-from chankit.gpu.pool import Pool
 from chankit.gpu.ragged import Ragged
-from chankit.gpu.stream import Stream, Wait, entered_stream
-
-PINNED_CACHE_LIMIT = 1 << 30
+from chankit.gpu.stream import Stream
 
 
 @dataclass(frozen=True)
@@ -57,20 +49,7 @@ class Device:
     def __init__(self, backend: Backend) -> None:
         self.name = backend.name
         self._backend = backend
-        self._process = _process[0]
-        # Guards the queues, the events on this device's memory, and the counts. Nothing waits for
-        # the device under it. Take two devices' locks in order of `id`.
-        self._lock = threading.Lock()
-        self._memory = Pool(self, pinned=False, limit=backend.cache_limit)
-        self._pinned = Pool(self, pinned=True, limit=PINNED_CACHE_LIMIT)
-        self._transfers: Counter[str] = Counter()
-        self._queues: list[Queue] = []
-        self._spare_queues: deque[Queue] = deque()  # Those of closed streams.
-        self._stream_numbers = itertools.count(1)
-        self._wait_logs: tuple[list[Wait], ...] = ()
-        self._default_stream = self.stream("default")
-        self._nothing_pending = Event(self, None, Marker())
-        self._nothing_pending._marker.finish()
+        self._engine = Engine(backend, self)
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = float) -> DeviceArray:
         """A new array whose values are unspecified."""
@@ -94,15 +73,7 @@ class Device:
         """
         if isinstance(array, Ragged):
             return Ragged(self.upload(array.values), self.upload(array.offsets))
-        stream = self.current_stream()
-        if isinstance(array, DeviceArray):
-            target = self._new(array.shape, array.dtype, stream)
-            transfer.copy(target, array)
-        else:
-            array = transfer.host_array(array, "array")
-            target = self._new(array.shape, transfer.native(array.dtype), stream)
-            transfer.upload(target, array, snapshot)
-        return target
+        return transfer.put(DeviceArray, self._engine, array, snapshot)
 
     def asarray(self, obj: Any) -> DeviceArray:
         """`obj` on this device. Another library's array that is already there is not copied.
@@ -115,14 +86,13 @@ class Device:
             raise TypeError("obj is a Ragged, not one array; upload takes it whole")
         if not exchange.is_foreign(obj):
             return self.upload(transfer.host_array(obj, "obj"))
-        self._check_process()
-        if adopted := exchange.adopt(self, obj):
-            return DeviceArray(self, *adopted)
+        if adopted := exchange.adopt(self._engine, obj):
+            return DeviceArray(self._engine, *adopted)
         return self.upload(dlpack.to_numpy(obj))
 
     def pinned(self, shape: int | Sequence[int], dtype: DTypeLike = float) -> HostArray:
         """A new NumPy array, of unspecified values, in pooled memory that the device can read."""
-        return transfer.lend(*transfer.take_pinned(self, *_layout(shape, dtype)))
+        return transfer.lend(*transfer.take_pinned(self._engine, *_layout(shape, dtype)))
 
     def upload_batch(self, batch: Any) -> Any:
         """`batch`, in any nesting of tuples, lists and dicts, with each array on this device.
@@ -130,15 +100,15 @@ class Device:
         Host arrays are copied, so the caller may reuse them. Arrays that are already here, and
         leaves that are not arrays, pass through. Types given to `chankit.nested` are walked too.
         """
-        return map_batch(partial(batches.upload_leaf, self), batch)
+        return map_batch(partial(batches.upload_leaf, self._engine), batch)
 
     def pin_batch(self, batch: Any) -> Any:
         """`batch` with each pageable array copied to pinned memory. The rest pass through."""
-        return map_batch(partial(batches.pin_leaf, self), batch)
+        return map_batch(partial(batches.pin_leaf, self._engine), batch)
 
     def is_pinned(self, array: HostArray) -> bool:
         """Whether `array` lies in this device's pinned memory."""
-        return transfer.pinned_memory_of(array, self) is not None
+        return transfer.pinned_memory_of(array, self._engine) is not None
 
     def launch(
         self,
@@ -153,42 +123,29 @@ class Device:
 
         `writes` names the arrays that it changes: by default, every writeable one.
         """
-        return hand_written.launch(self, kernel, grid, block, args, writes, shared_bytes)
+        return hand_written.launch(self._engine, kernel, grid, block, args, writes, shared_bytes)
 
     def stream(self, name: str | None = None, *, traced: bool = False) -> Stream:
         """A new stream; `with` makes it current. A traced one times its work, for `spans`."""
-        self._check_process()
-        with self._lock:
-            name = f"stream {next(self._stream_numbers)}" if name is None else name
-            return Stream(self, self._idle_queue(), name, traced)
+        return self._engine.open_stream(name, traced)
 
     def current_stream(self) -> Stream:
         """The stream that the caller has entered, else the default one, which threads share."""
-        self._check_process()
-        return entered_stream(self) or self._default_stream
+        return self._engine.current_stream()
 
     def synchronize(self) -> None:
         """Wait for all work queued so far. Raise an open stream's error, if nobody has had it."""
-        self._check_process()
-        with self._lock:
-            queues = [(queue, queue.last) for queue in self._queues]
-        for _, last in queues:
-            if last is not None:
-                Event(self, None, last)._settle()
-        closed = self._spare_queues.copy()
-        for queue, _ in queues:
-            if queue.failure and not queue.failure.reported and queue not in closed:
-                raise queue.failure.report()
+        self._engine.synchronize()
 
     def stats(self) -> DeviceStats:
         """The counts as they are now. Never waits for the device."""
-        self._check_process()
-        memory, pinned = self._memory, self._pinned
+        self._engine.check_process()
+        memory, pinned = self._engine.memory, self._engine.pinned
         memory.tidy()
         pinned.tidy()
         return DeviceStats(
-            uploads=self._transfers["uploads"],
-            downloads=self._transfers["downloads"],
+            uploads=self._engine.transfers["uploads"],
+            downloads=self._engine.transfers["downloads"],
             allocations=memory.misses,
             bytes_in_use=memory.in_use,
             peak_bytes=memory.peak,
@@ -199,26 +156,23 @@ class Device:
 
     def reset_peak(self) -> None:
         """Start `peak_bytes` again from `bytes_in_use`."""
-        self._memory.reset_peak()
+        self._engine.memory.reset_peak()
 
     @property
     def cache_limit(self) -> int:
         """How many bytes of idle device memory the pool may keep. It can be set."""
-        return self._memory.limit
+        return self._engine.memory.limit
 
     @cache_limit.setter
     def cache_limit(self, nbytes: int) -> None:
         if operator.index(nbytes) < 0:
             raise ValueError(f"cache_limit must not be negative, got {nbytes}")
-        self._memory.limit = nbytes
-        self._memory.tidy()
+        self._engine.memory.limit = nbytes
+        self._engine.memory.tidy()
 
     def trim(self) -> None:
         """Free idle device memory, pinned memory and events, waiting for work on that memory."""
-        self._check_process()
-        self._memory.trim()
-        self._pinned.trim()
-        self._backend.trim()
+        self._engine.trim()
 
     def __repr__(self) -> str:
         return f"<Device {self.name}>"
@@ -227,40 +181,7 @@ class Device:
         return self.name
 
     def _new(self, shape: Shape, dtype: np.dtype[Any], stream: Stream) -> DeviceArray:
-        memory = self._memory.take(math.prod(shape) * dtype.itemsize, stream)
-        return DeviceArray(self, memory, View(memory.allocation, shape, dtype))
-
-    def _idle_queue(self) -> Queue:
-        for _ in range(len(self._spare_queues)):
-            queue = self._spare_queues.popleft()
-            if queue.last is None or queue.last.poll():
-                queue.failure = None
-                return queue
-            self._spare_queues.append(queue)
-        self._queues.append(self._backend.open_queue())
-        return self._queues[-1]
-
-    def _count(self, transfers: str) -> None:
-        with self._lock:
-            self._transfers[transfers] += 1
-
-    @contextmanager
-    def _watch_waits(self) -> Iterator[list[Wait]]:
-        """Collect each wait of a stream or of the host, even for an event that has finished."""
-        log: list[Wait] = []
-        self._wait_logs += (log,)
-        try:
-            yield log
-        finally:
-            self._wait_logs = tuple(other for other in self._wait_logs if other is not log)
-
-    def _note_wait(self, waiter: Stream | None, event: Event, for_reuse: bool = False) -> None:
-        for log in self._wait_logs:
-            log.append(Wait(waiter, event, for_reuse))
-
-    def _check_process(self) -> None:
-        if self._process != _process[0]:
-            raise RuntimeError(f"{self.name} was opened before a fork; call get_device() again")
+        return DeviceArray._new(self._engine, shape, dtype, stream)
 
 
 def checked_place(device: object) -> Device | None:
@@ -281,8 +202,3 @@ def _layout(shape: int | Sequence[int], dtype: DTypeLike) -> tuple[Shape, np.dty
         dtype = bfloat16()
     element = transfer.device_dtype(np.dtype(dtype), "dtype")
     return lengths + element.shape, element.base
-
-
-_process = [os.getpid()]  # Quicker to read than to ask for.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _process.insert(0, os.getpid()))

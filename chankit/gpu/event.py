@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from chankit._core.compiled import Latch, Port, Selectable, is_alert
 from chankit.gpu.backends.interface import Marker
-
-if TYPE_CHECKING:
-    from chankit.gpu.device import Device
-    from chankit.gpu.stream import Stream
+from chankit.gpu.context import Context
 
 
 class Event(Selectable):
@@ -19,11 +16,11 @@ class Event(Selectable):
     A selected event may have failed; `wait` then raises the error at once.
     """
 
-    __slots__ = ("_device", "_latches", "_marker", "stream")
+    __slots__ = ("_context", "_latches", "_marker", "stream")
 
-    def __init__(self, device: Device, stream: Stream | None, marker: Marker) -> None:
-        self._device = device
-        self.stream = stream
+    def __init__(self, context: Context, stream: Any, marker: Marker) -> None:
+        self._context = context
+        self.stream = stream  # The `Stream` that recorded it, or `None`.
         self._marker = marker
         self._latches: list[Latch] = []  # Most events are never waited for on the host.
 
@@ -38,12 +35,12 @@ class Event(Selectable):
             TimeoutError: it did not end in time.
             Exception: the error of the work, or of earlier work whose result it needed.
         """
-        self._device._note_wait(None, self)
+        self._context.note_wait(None, self)
         self._conclude(self._settle(timeout))
 
     async def await_(self, timeout: float | None = None) -> None:
         """`wait` for asyncio. `await event` is the same without a timeout."""
-        self._device._note_wait(None, self)
+        self._context.note_wait(None, self)
         ended = self._needs_no_wait() or (await self._latch().await_(timeout) and self.done())
         self._conclude(ended)
 
@@ -51,7 +48,7 @@ class Event(Selectable):
         return self.await_().__await__()
 
     def __repr__(self) -> str:
-        where = self.stream.name if self.stream else self._device.name
+        where = self.stream.name if self.stream else self._context.name
         return f"<Event on {where!r}, {'done' if self.done() else 'pending'}>"
 
     def _settle(self, timeout: float | None = None) -> bool:
@@ -71,8 +68,8 @@ class Event(Selectable):
     def _latch(self) -> Latch:
         # Two threads may each make one. Both get set, and both threads use the first.
         if not self._latches:
-            self._device._check_process()
-            latch = Latch(f"work on {self._device.name}", external=True)
+            self._context.check_process()
+            latch = Latch(f"work on {self._context.name}", external=True)
             if self.done():
                 latch.set()
             else:

@@ -12,64 +12,64 @@ import numpy as np
 
 from chankit.gpu import dlpack, transfer
 from chankit.gpu.backends.interface import DLPACK_CPU, DLPACK_CUDA, DLPACK_PINNED, Allocation, View
+from chankit.gpu.engine import Engine
 from chankit.gpu.pool import Memory
+from chankit.gpu.region import Region
 
 if TYPE_CHECKING:
-    from chankit.gpu.array import DeviceArray
     from chankit.gpu.backends.cuda import CudaBackend
     from chankit.gpu.backends.cuda_interop import CudaInterop
-    from chankit.gpu.device import Device
 
 LEGACY_STREAM, NO_STREAM = 1, -1
 
 
-def cuda_interop(device: Device) -> CudaInterop | None:
-    on_cuda = device._backend.dlpack_device[0] == DLPACK_CUDA
-    return cast("CudaBackend", device._backend).interop if on_cuda else None
+def cuda_interop(engine: Engine) -> CudaInterop | None:
+    on_cuda = engine.backend.dlpack_device[0] == DLPACK_CUDA
+    return cast("CudaBackend", engine.backend).interop if on_cuda else None
 
 
-def to_dlpack(array: DeviceArray, stream: int | None, options: dict[str, Any]) -> Any:
-    device, memory, usage = array.device, array._memory, array._memory.usage
+def to_dlpack(array: Region, stream: int | None, options: dict[str, Any]) -> Any:
+    engine, memory, view, usage = array._engine, array._memory, array._view, array._memory.usage
     wanted = options.pop("dl_device", None)  # cuda.core refuses any, even the array's own.
-    if wanted is not None and tuple(wanted) != array.__dlpack_device__():
+    if wanted is not None and tuple(wanted) != engine.backend.dlpack_device:
         if wanted[0] != DLPACK_CPU or options.get("copy") is False:
-            raise BufferError(f"an array on {device.name} cannot be shared with device {wanted}")
-        return dlpack.from_numpy(array.to_host(), options)
+            raise BufferError(f"an array on {engine.name} cannot be shared with device {wanted}")
+        return dlpack.from_numpy(transfer.download(array).result(), options)
     if options.pop("copy", None):
-        return to_dlpack(array.copy(), stream, options)
-    device._check_process()
-    with device._lock:
+        return to_dlpack(transfer.duplicate(array, engine), stream, options)
+    engine.check_process()
+    with engine.lock:
         usage.exported = True
-    if cuda := cuda_interop(device):
+    if cuda := cuda_interop(engine):
         if stream == 0:
             raise BufferError("DLPack forbids stream 0; the legacy default stream is 1")
         if stream != NO_STREAM:
             cuda.make_wait(stream or LEGACY_STREAM, [event._marker for event in array._pending()])
         # Even an empty array needs an address within its allocation, by which its device is found.
-        data = ((array._view if array.size else memory.allocation).address, not array.writeable)
-        carried = View(memory.allocation, array.shape, dlpack.carrier(array.dtype))
+        data = ((view if view.size else memory.allocation).address, not array._writeable)
+        carried = View(memory.allocation, view.shape, dlpack.carrier(view.dtype))
         capsule = cuda.to_dlpack(carried.interface() | {"data": data}, array, options)
-        return dlpack.labelled(capsule, array.dtype)
+        return dlpack.labelled(capsule, view.dtype)
     array._settle()
-    device._backend.host_access(memory.allocation, write=False)
-    shared = transfer.lend(memory, array._view)
-    shared.flags.writeable = array.writeable
+    engine.backend.host_access(memory.allocation, write=False)
+    shared = transfer.lend(memory, view)
+    shared.flags.writeable = array._writeable
     return dlpack.from_numpy(shared, options)
 
 
-def to_cuda_array_interface(array: DeviceArray) -> dict[str, Any]:
-    device, usage = array.device, array._memory.usage
-    if cuda_interop(device) is None:
-        raise AttributeError(f"an array on {device.name} has no __cuda_array_interface__")
+def to_cuda_array_interface(array: Region) -> dict[str, Any]:
+    engine, usage = array._engine, array._memory.usage
+    if cuda_interop(engine) is None:
+        raise AttributeError(f"an array on {engine.name} has no __cuda_array_interface__")
     usage.exported = True
     # The consumer gets one stream that covers all pending work. Its handle outlives the stream.
-    stream = device.current_stream()
-    with device._lock, device._backend:
+    stream = engine.current_stream()
+    with engine.lock, engine.backend:
         pending = [event for event in usage.before_write() if not event.done()]
         for event in pending:
             if event.stream is not stream:
                 stream._wait_for(event, for_reuse=False)
-    return array._view.interface(array.writeable) | {"stream": stream.handle if pending else None}
+    return array._view.interface(array._writeable) | {"stream": stream.handle if pending else None}
 
 
 def is_foreign(value: object) -> bool:
@@ -89,9 +89,10 @@ def is_pageable(foreign: Any) -> bool:
     return is_on_host(foreign) and foreign.__dlpack_device__()[0] != DLPACK_PINNED
 
 
-def adopt(device: Device, foreign: Any) -> tuple[Memory, View, bool] | None:
+def adopt(engine: Engine, foreign: Any) -> tuple[Memory, View, bool] | None:
     """The memory of `foreign` and whether it is writeable, or `None` if it must be uploaded."""
-    cuda = cuda_interop(device)
+    engine.check_process()
+    cuda = cuda_interop(engine)
     if is_on_host(foreign):
         if cuda:
             return None
@@ -101,12 +102,12 @@ def adopt(device: Device, foreign: Any) -> tuple[Memory, View, bool] | None:
         host = shared.reshape(-1).view(np.uint8)
         allocation = Allocation(host.ctypes.data, host.nbytes, host, owner=foreign)
         view = View(allocation, shared.shape, shared.dtype)
-        return device._memory.adopt(allocation), view, shared.flags.writeable
+        return engine.memory.adopt(allocation), view, shared.flags.writeable
     if cuda is None:
-        raise ValueError(f"obj is on a GPU, not on {device.name}")
-    stream = device.current_stream()
+        raise ValueError(f"obj is on a GPU, not on {engine.name}")
+    stream = engine.current_stream()
     view, writeable = cuda.from_foreign(foreign, stream.handle)
-    memory = device._memory.adopt(view.allocation)
+    memory = engine.memory.adopt(view.allocation)
     # The producer has made `stream` wait. This passes that on to every other stream.
     stream._submit(None, lambda queue: None, writes=[memory])
     return memory, view, writeable

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from chankit.gpu import exchange
 from chankit.gpu.arguments import unwrap
 from chankit.gpu.array import DeviceArray
+from chankit.gpu.engine import Engine
 from chankit.gpu.event import Event
-
-if TYPE_CHECKING:
-    from chankit.gpu.device import Device
 
 
 def launch(
-    device: Device,
+    engine: Engine,
     kernel: Any,
     grid: int | Sequence[int],
     block: int | Sequence[int],
@@ -23,15 +21,15 @@ def launch(
     writes: DeviceArray | Sequence[DeviceArray] | None,
     shared_bytes: int,
 ) -> Event:
-    cuda = exchange.cuda_interop(device)
+    cuda = exchange.cuda_interop(engine)
     if cuda is None:
-        raise TypeError(f"{device.name} cannot run a @cuda.jit kernel; @kernel runs anywhere")
-    stream = device.current_stream()
+        raise TypeError(f"{engine.name} cannot run a @cuda.jit kernel; @kernel runs anywhere")
+    stream = engine.current_stream()
     arrays: list[DeviceArray] = []
     values = unwrap(args, "args", arrays)[1]
     for array in arrays:
-        if array.device is not device:
-            raise ValueError(f"args has an array on {array.device.name}, not on {device.name}")
+        if array._engine is not engine:
+            raise ValueError(f"args has an array on {array.device.name}, not on {engine.name}")
     if writes is None:
         writes = [array for array in arrays if array.writeable]
     writes = [writes] if isinstance(writes, DeviceArray) else list(writes)

@@ -210,4 +210,5 @@ def _same_device(device: Device | None, array: DeviceArray, name: str) -> Device
         raise ValueError(
             f"{name} is on {array.device.name}, but earlier arrays are on {device.name}"
         )
-    return array.device
+    found: Device = array.device
+    return found

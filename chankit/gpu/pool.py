@@ -11,15 +11,12 @@ import gc
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from chankit.gpu.backends.interface import Allocation, Queue
+from chankit.gpu.context import Context
 from chankit.gpu.event import Event
-
-if TYPE_CHECKING:
-    from chankit.gpu.device import Device
-    from chankit.gpu.stream import Stream
 
 SMALLEST_CLASS = 512
 FINE_CLASSES_FROM = 1 << 20
@@ -86,7 +83,7 @@ class Block(NamedTuple):
     allocation: Allocation
     last_use: Sequence[Event]
 
-    def is_free_for(self, stream: Stream | None) -> bool:
+    def is_free_for(self, stream: object) -> bool:
         """Whether `stream`, or the host, could use it without waiting."""
         for event in self.last_use:
             if (stream is None or event.stream is not stream) and not event.done():
@@ -97,9 +94,12 @@ class Block(NamedTuple):
 class Pool:
     """Allocations of one kind, by size class. Idle ones beyond `limit` bytes are freed."""
 
-    def __init__(self, device: Device, pinned: bool, limit: int) -> None:
-        self._device = device
-        self._backend = device._backend
+    def __init__(
+        self, context: Context, reclaim: Callable[[], None], pinned: bool, limit: int
+    ) -> None:
+        self._context = context
+        self._backend = context.backend
+        self._reclaim = reclaim  # Frees all that the device has cached.
         self._pinned = pinned
         self.limit = limit
         self.tenants: set[Usage] = set()
@@ -114,7 +114,7 @@ class Pool:
         self.cached = 0
         self.reserved = 0
 
-    def take(self, nbytes: int, stream: Stream | None) -> Memory:
+    def take(self, nbytes: int, stream: object) -> Memory:
         """Memory that `stream` will use first. If that is `None`, the host may write it at once."""
         size = size_class(nbytes)
         with self._lock:
@@ -189,13 +189,13 @@ class Pool:
                 continue
             self.in_use -= usage.nbytes
             if usage.exported and (fence := self._backend.fence()):
-                last_use = (*last_use, Event(self._device, None, fence))
+                last_use = (*last_use, Event(self._context, None, fence))
             shelf = self._shelves.pop(allocation.nbytes, None) or deque()
             shelf.append(Block(allocation, last_use))
             self._shelves[allocation.nbytes] = shelf
             self.cached += allocation.nbytes
 
-    def _pick(self, size: int, stream: Stream | None) -> Block | None:
+    def _pick(self, size: int, stream: object) -> Block | None:
         if not (shelf := self._shelves.get(size)):
             return None
         # The newest block is the likeliest to be in a cache, and the oldest to be finished.
@@ -221,7 +221,7 @@ class Pool:
                 return self._backend.allocate(size, self._pinned)
             except MemoryError:
                 gc.collect()  # Arrays may be held only by cycles.
-                self._device.trim()
+                self._reclaim()
             try:
                 return self._backend.allocate(size, self._pinned)
             except MemoryError:

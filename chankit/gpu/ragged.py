@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from chankit._core.arrays import as_numpy, refuse_mask
-from chankit.gpu.array import DeviceArray
+from chankit.gpu.array import DeviceArray, engine_of
 from chankit.gpu.backends.interface import HostArray
-from chankit.gpu.transfer import Download, move
-
-if TYPE_CHECKING:
-    from chankit.gpu.device import Device
+from chankit.gpu.transfer import Download, put
 
 
 class Ragged:
@@ -57,8 +54,8 @@ class Ragged:
         return cls(np.concatenate(filled), offsets)
 
     @property
-    def device(self) -> Device | None:
-        """Where it is; `None` is the host."""
+    def device(self) -> Any:
+        """The `Device` that it is on, or `None` for the host."""
         return _device_of(self.values)
 
     def __len__(self) -> int:
@@ -72,9 +69,12 @@ class Ragged:
         sequence: HostArray = self.values[self.offsets[position] : self.offsets[position + 1]]
         return sequence
 
-    def to(self, device: Device) -> Ragged:
+    def to(self, device: Any) -> Ragged:
         """This batch if it is on `device`, else a copy there."""
-        return move(self, device)
+        if device is self.device:
+            return self
+        engine = engine_of(device)
+        return Ragged(put(DeviceArray, engine, self.values), put(DeviceArray, engine, self.offsets))
 
     def to_host(self, *, timeout: float | None = None) -> Ragged:
         """This batch on the host."""
@@ -104,5 +104,5 @@ def _unmasked(value: ArrayLike, role: str) -> HostArray:
     return as_numpy(value)
 
 
-def _device_of(array: object) -> Device | None:
+def _device_of(array: object) -> Any:
     return array.device if isinstance(array, DeviceArray) else None

@@ -11,14 +11,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from threading import get_ident
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from chankit.gpu.backends.interface import Marker, Queue
+from chankit.gpu.context import Context
 from chankit.gpu.event import Event
-
-if TYPE_CHECKING:
-    from chankit.gpu.device import Device
-    from chankit.gpu.pool import Memory
+from chankit.gpu.pool import Memory
 
 # The host may run `LAP * LAPS_AHEAD` operations ahead of a stream. That bounds the queue, and
 # keeps a CUDA driver from blocking where Ctrl-C cannot reach.
@@ -29,10 +27,10 @@ LAPS_AHEAD = 4
 _entered: ContextVar[tuple[tuple[Stream, int], ...]] = ContextVar("streams", default=())
 
 
-def entered_stream(device: Device | None = None) -> Stream | None:
-    """The innermost open stream, of `device` or of any, that the caller has entered."""
+def entered_stream(context: Context | None = None) -> Stream | None:
+    """The innermost open stream, of `context` or of any, that the caller has entered."""
     for stream, thread in _entered.get():
-        if device in (None, stream.device) and thread == get_ident() and not stream.closed:
+        if context in (None, stream._context) and thread == get_ident() and not stream.closed:
             return stream
     return None
 
@@ -46,23 +44,16 @@ class Span(NamedTuple):
     end: float
 
 
-class Wait(NamedTuple):
-    """`waiter`, a stream or `None` for the host, waited for `event`, of `event.stream`."""
-
-    waiter: Stream | None
-    event: Event
-    for_reuse: bool  # For the last tenant of pooled memory, which depends on timing; not for data.
-
-
 class Stream:
     """A line of work that runs in order. `with stream:` makes it current for the thread or task.
 
     It holds no thread, and closes itself when it is no longer referred to.
     """
 
-    def __init__(self, device: Device, queue: Queue, name: str, traced: bool) -> None:
-        self.device = device
+    def __init__(self, context: Context, queue: Queue, name: str, traced: bool) -> None:
+        self.device = context.device
         self.name = name
+        self._context = context
         self._queue = queue
         self._open = [queue]  # Emptied by whichever `close` comes first.
         self._traced = traced
@@ -103,14 +94,14 @@ class Stream:
         if not self.closed:
             self.record()  # Another library may have queued work through `handle`.
         if self._last is not None:
-            Event(self.device, self, self._last)._settle()
+            Event(self._context, self, self._last)._settle()
         failure = self._queue.failure  # Once closed, the queue may be another stream's.
         if failure is not None and not failure.reported and not self.closed:
             raise failure.report()
 
     def spans(self) -> list[Span]:
         """Take the spans of the operations that have finished, if the stream is traced."""
-        with self.device._lock:
+        with self._context.lock:
             self._read_clocks()
             spans, self._spans = self._spans, []
         return spans
@@ -121,16 +112,16 @@ class Stream:
             queue = self._open.pop()
         except IndexError:
             return
-        self.device._spare_queues.append(queue)
+        self._context.spare_queues.append(queue)
 
     def __del__(self) -> None:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Stream {self.name!r} on {self.device.name}>"
+        return f"<Stream {self.name!r} on {self._context.name}>"
 
     def _check_open(self) -> None:
-        self.device._check_process()
+        self._context.check_process()
         if self.closed:
             raise RuntimeError(f"stream {self.name!r} is closed")
 
@@ -140,17 +131,17 @@ class Stream:
         work: Callable[[Queue], object],
         reads: Sequence[Memory] = (),
         writes: Sequence[Memory] = (),
-        peer: Device | None = None,
+        peer: Context | None = None,
     ) -> Event:
         """Queue `work` after what it depends on. `peer` owns `reads`, if this device does not."""
-        device = self.device
+        context = self._context
         if len(self._laps) == LAPS_AHEAD and not (lap := self._laps[0]).finished:
-            Event(device, self, lap)._settle()
+            Event(context, self, lap)._settle()
         if peer is None:
-            with device._lock, device._backend:
+            with context.lock, context.backend:
                 return self._enqueue(name, work, reads, writes)
-        first, second = sorted((device, peer), key=id)
-        with first._lock, second._lock, device._backend:
+        first, second = sorted((context, peer), key=id)
+        with first.lock, second.lock, context.backend:
             return self._enqueue(name, work, reads, writes)
 
     def _enqueue(
@@ -183,7 +174,7 @@ class Stream:
         """Record an event, and leave it on the memory. Safe to repeat."""
         queue = self._queue
         self._last = queue.record(causes, timed)
-        event = Event(self.device, self, self._last)
+        event = Event(self._context, self, self._last)
         for memory in reads:
             memory.usage.reads[queue] = event
         for memory in writes:
@@ -217,7 +208,7 @@ class Stream:
         return causes
 
     def _wait_for(self, event: Event, for_reuse: bool) -> None:
-        self.device._note_wait(self, event, for_reuse)
+        self._context.note_wait(self, event, for_reuse)
         self._queue.wait(event._marker)
 
     def _read_clocks(self) -> None:

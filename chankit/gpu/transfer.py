@@ -5,24 +5,21 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from chankit._core.arrays import as_numpy, refuse_mask
 from chankit.gpu.backends import crew
 from chankit.gpu.backends.interface import HostArray, Shape, View
+from chankit.gpu.engine import Engine
 from chankit.gpu.event import Event
 from chankit.gpu.pool import Memory
-
-if TYPE_CHECKING:
-    from chankit.gpu.array import DeviceArray
-    from chankit.gpu.device import Device
-    from chankit.gpu.ragged import Ragged
-    from chankit.gpu.stream import Stream
+from chankit.gpu.region import Region
+from chankit.gpu.stream import Stream
 
 T = TypeVar("T")
-Movable = TypeVar("Movable", "DeviceArray", "Ragged")
+R = TypeVar("R", bound=Region)
 
 # A download is handed over in its pinned memory, unless it is so small that a copy costs less
 # than a block, or callers already hold so much: pinned memory cannot be swapped out.
@@ -71,12 +68,12 @@ def lend(memory: Memory, view: View) -> HostArray:
     return np.ndarray(view.shape, view.dtype, np.asarray(_Loan(memory)), view.offset)
 
 
-def pinned_memory_of(array: HostArray, device: Device) -> Memory | None:
-    """The memory of `device`'s pinned pool in which `array` lies, if it does."""
+def pinned_memory_of(array: HostArray, engine: Engine) -> Memory | None:
+    """The memory of `engine`'s pinned pool in which `array` lies, if it does."""
     base: object = array
     while isinstance(base, np.ndarray):
         base = base.base
-    return base.memory if isinstance(base, _Loan) and base.memory.pool is device._pinned else None
+    return base.memory if isinstance(base, _Loan) and base.memory.pool is engine.pinned else None
 
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -102,16 +99,16 @@ def host_array(value: object, role: str) -> HostArray:
 
 
 def take_pinned(
-    device: Device, shape: Shape, dtype: np.dtype[Any], stream: Stream | None = None
+    engine: Engine, shape: Shape, dtype: np.dtype[Any], stream: Stream | None = None
 ) -> tuple[Memory, View]:
-    device._check_process()
-    memory = device._pinned.take(math.prod(shape) * dtype.itemsize, stream)
+    engine.check_process()
+    memory = engine.pinned.take(math.prod(shape) * dtype.itemsize, stream)
     return memory, View(memory.allocation, shape, dtype)
 
 
-def stage(device: Device, source: HostArray) -> tuple[Memory, View]:
+def stage(engine: Engine, source: HostArray) -> tuple[Memory, View]:
     """A copy of `source` in pinned memory, C-contiguous and in the machine's byte order."""
-    memory, view = take_pinned(device, source.shape, native(source.dtype))
+    memory, view = take_pinned(engine, source.shape, native(source.dtype))
     if source.nbytes < 2 * PIECE_BYTES:
         np.copyto(view.on_host(), source)
         return memory, view
@@ -134,63 +131,72 @@ def stage(device: Device, source: HostArray) -> tuple[Memory, View]:
     return memory, view
 
 
-def upload(target: DeviceArray, source: HostArray, snapshot: bool = True) -> None:
+def upload(target: Region, source: HostArray, snapshot: bool = True) -> None:
     """Queue a copy of `source`, as it is now unless `snapshot` is false and it is pinned."""
-    device = target.device
-    stream = device.current_stream()
-    memory = None if snapshot else pinned_memory_of(source, device)
+    engine = target._engine
+    stream = engine.current_stream()
+    memory = None if snapshot else pinned_memory_of(source, engine)
     if memory is not None and source.flags.c_contiguous and source.dtype.isnative:
         offset = source.ctypes.data - memory.allocation.address
         staged = View(memory.allocation, source.shape, source.dtype, offset)
     else:
-        memory, staged = stage(device, source)
+        memory, staged = stage(engine, source)
     stream._submit("upload", lambda q: q.copy(target._view, staged), [memory], [target._memory])
-    device._count("uploads")
+    engine.count("uploads")
 
 
-def download(source: DeviceArray) -> Download[HostArray]:
-    device = source.device
-    stream = device.current_stream()
-    memory, view = take_pinned(device, source.shape, source.dtype, stream)
+def download(source: Region) -> Download[HostArray]:
+    engine = source._engine
+    stream = engine.current_stream()
+    memory, view = take_pinned(engine, source._view.shape, source._view.dtype, stream)
     event = stream._submit(
         "download", lambda q: q.copy(view, source._view), [source._memory], [memory]
     )
-    device._count("downloads")
+    engine.count("downloads")
 
     def collect() -> HostArray:
-        device._backend.host_access(memory.allocation, write=False)
-        if view.nbytes >= LEND_FROM_BYTES and device._pinned.in_use <= LEND_UP_TO_BYTES:
+        engine.backend.host_access(memory.allocation, write=False)
+        if view.nbytes >= LEND_FROM_BYTES and engine.pinned.in_use <= LEND_UP_TO_BYTES:
             return lend(memory, view)
         return view.on_host().copy()
 
     return Download([event], collect)
 
 
-def move(value: Movable, device: Device) -> Movable:
-    """`value` if it is on `device`, else a copy there."""
-    if value.device is device:
-        return value
-    if not hasattr(device, "upload"):
-        raise TypeError(f"device must come from get_device(), not {device!r}")
-    return device.upload(value)
+def put(kind: type[R], engine: Engine, source: object, snapshot: bool = True) -> R:
+    """A new array in `engine`'s memory, with the values of a host array or of any device's."""
+    if isinstance(source, kind):
+        return duplicate(source, engine)
+    array = host_array(source, "array")
+    target = kind._new(engine, array.shape, native(array.dtype), engine.current_stream())
+    upload(target, array, snapshot)
+    return target
 
 
-def copy(target: DeviceArray, source: DeviceArray) -> None:
+def duplicate(source: R, engine: Engine) -> R:
+    """A new array in `engine`'s memory, with the values of `source`."""
+    view = source._view
+    target = source._new(engine, view.shape, view.dtype, engine.current_stream())
+    copy(target, source)
+    return target
+
+
+def copy(target: Region, source: Region) -> None:
     """Queue a copy on the target's device. Only between unlike devices does the host wait."""
-    device = target.device
-    source.device._check_process()
-    if not device._backend.is_peer(source.device._backend):
-        upload(target, source.to_host())
+    engine = target._engine
+    source._engine.check_process()
+    if not engine.backend.is_peer(source._engine.backend):
+        upload(target, download(source).result())
         return
     if (
         source._memory is target._memory
-        and abs(source._view.offset - target._view.offset) < source.nbytes
+        and abs(source._view.offset - target._view.offset) < source._view.nbytes
     ):
-        source = source.copy()  # A GPU's copy is undefined where the two overlap.
-    device.current_stream()._submit(
+        source = duplicate(source, engine)  # A GPU's copy is undefined where the two overlap.
+    engine.current_stream()._submit(
         "copy",
         lambda queue: queue.copy(target._view, source._view),
         [source._memory],
         [target._memory],
-        peer=None if source.device is device else source.device,
+        peer=None if source._engine is engine else source._engine,
     )

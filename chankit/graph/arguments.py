@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar
 
 from chankit._core.nested import flatten, is_leaf
 
-if TYPE_CHECKING:
-    from chankit.graph.graph import Reference
+Reference = TypeVar("Reference")
 
 
-class Arguments:
+class Arguments(Generic[Reference]):
     """`refer` tells what a leaf stands for, or gives `None` for a constant."""
 
     __slots__ = ("_holes", "_keywords", "_template", "references")

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from chankit.graph.dependencies import Edge, Hazard, Step, StepKind
+from chankit.graph.dependencies import Edge, Hazard, Step, StepKind, Value
 from chankit.graph.graph import Variable
-from chankit.graph.stream_analyzer import DOWNLOADS, UPLOADS, Sync
-
-if TYPE_CHECKING:
-    from chankit.graph.plan import Plan
+from chankit.graph.stream_analyzer import DOWNLOADS, UPLOADS, StreamAnalyzer, Sync
 
 LONGEST_LINE = 60
 
@@ -41,14 +38,27 @@ class Dot(str):
         return bytes(graphviz.pipe("dot", kind, self.encode()))
 
 
-def draw(plan: Plan) -> Dot:
+class Drawable(Protocol):
+    """What a picture shows of a plan."""
+
+    analyzer: StreamAnalyzer
+
+    @property
+    def edges(self) -> list[Edge]: ...
+    @property
+    def waits(self) -> list[Edge]: ...
+    def frees(self, operation: Step) -> list[Variable]: ...
+    def reuses(self, operation: Step) -> list[Variable]: ...
+
+
+def draw(plan: Drawable, inputs: Sequence[Value], fetches: Sequence[Value]) -> Dot:
     import graphviz
 
     font = {"fontname": "Helvetica", "fontsize": "10"}
     picture = graphviz.Digraph("plan", node_attr=font, edge_attr=font | {"fontsize": "9"})
     compute = [name for name in plan.analyzer.streams if name not in _FILLS]
     fills = _FILLS | dict(zip(compute, itertools.cycle(_COMPUTE_FILLS)))
-    for step in plan.steps:
+    for step in plan.analyzer.steps:
         stream = plan.analyzer.stream_for(step)
         picture.node(
             _id(step),
@@ -58,7 +68,7 @@ def draw(plan: Plan) -> Dot:
             fillcolor=fills[stream],
         )
     for edge in dict.fromkeys(plan.edges + plan.waits):
-        sync = plan.sync_for(edge)
+        sync = plan.analyzer.sync_for(edge.source, edge.target)
         picture.edge(
             _id(edge.source),
             _id(edge.target),
@@ -73,12 +83,12 @@ def draw(plan: Plan) -> Dot:
         return name
 
     sources: dict[Variable, str] = {}
-    for value in plan._inputs:
+    for value in inputs:
         if (variable := value.variable) not in sources:
             sources[variable] = terminal(f"in{value.slot}", variable, variable._role.value)
         for user in value.users:
-            picture.edge(sources[variable], _id(plan.steps[user]), color="#999999")
-    for position, value in enumerate(plan._fetches):
+            picture.edge(sources[variable], _id(plan.analyzer.steps[user]), color="#999999")
+    for position, value in enumerate(fetches):
         source = sources[value.variable] if value.maker is None else _id(value.maker)
         target = terminal(f"out{position}", value.variable, "fetch")
         if value.maker is not None and value.maker.kind is StepKind.DOWNLOAD:
@@ -89,7 +99,7 @@ def draw(plan: Plan) -> Dot:
     return Dot(picture.source)
 
 
-def _describe(plan: Plan, step: Step, stream: str | None) -> Iterable[str]:
+def _describe(plan: Drawable, step: Step, stream: str | None) -> Iterable[str]:
     if step.operation is None:
         yield f"{step.kind.value} {step.name}"
     else:

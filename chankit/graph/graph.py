@@ -118,7 +118,7 @@ class Operation:
     inputs: Sequence[Reference]
     outputs: Sequence[Variable]
     place: Place | None
-    _arguments: Arguments = field(repr=False)
+    _arguments: Arguments[Reference] = field(repr=False)
     _several: bool = field(repr=False)  # Whether the function returns a tuple of the outputs.
     _overwrites: bool = field(repr=False)  # Whether the outputs were given as `out=`.
     _specs: Any = field(repr=False)  # The `ArraySpec` or specs that were given as `out=`.

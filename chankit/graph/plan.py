@@ -86,7 +86,7 @@ class Plan:
 
     def to_dot(self) -> dot.Dot:
         """The plan in Graphviz's language: a string, which a notebook shows as a picture."""
-        return dot.draw(self)
+        return dot.draw(self, self._inputs, self._fetches)
 
     def __repr__(self) -> str:
         return f"<Plan of {len(self.steps)} steps on {len(self.analyzer.streams)} streams>"

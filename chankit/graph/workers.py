@@ -5,19 +5,23 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import math
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from chankit._core.caller import current_strand
 from chankit._core.errors import Cancelled
 from chankit._core.scope import CancelScope
 from chankit.channels import Channel
+from chankit.graph.dependencies import Step
 from chankit.tasks import Task, go
 
-if TYPE_CHECKING:
-    from chankit.graph.dependencies import Step
-    from chankit.graph.run import Run
 
-Job = tuple["Run", "Step"]
+class Employer(Protocol):
+    """A run, as its workers see it."""
+
+    def work(self, step: Step) -> Job | None: ...
+
+
+Job = tuple[Employer, Step]
 
 
 def take_if_ready(ready: Channel[Job]) -> Job | None:

@@ -58,7 +58,7 @@ def test_a_write_waits_for_every_reader(device):
 def test_streams_wait_for_each_other_only_where_data_demand(device):
     warm(device)
     one, two = device.stream("one"), device.stream("two")
-    with device._watch_waits() as waits:
+    with device._engine.watch_waits() as waits:
         with one:
             x = scale(device.upload(np.ones(4)), 2.0)
         with two:
@@ -296,7 +296,7 @@ def test_streams_cost_no_threads_and_are_recycled():
     for _ in range(300):
         with device.stream():
             scale(device.zeros(4), 2.0).to_host()
-    assert len(device._queues) < 10
+    assert len(device._engine.queues) < 10
     with device.stream() as first, held(first):
         x = device.zeros(4)
         for _ in range(100):

@@ -142,7 +142,7 @@ def test_concurrent_runs_equal_program_order_under_any_schedule(program, options
 def test_the_plans_waits_are_those_that_the_device_saw(program, options):
     device, doing = checked_device(), threading.local()
     makers, seen = {}, set()
-    perform, track, note = Frame.perform, Frame._launch, device._note_wait
+    perform, track, note = Frame.perform, Frame._launch, device._engine.note_wait
 
     def performing(frame, step):
         doing.step = step
@@ -162,7 +162,7 @@ def test_the_plans_waits_are_those_that_the_device_saw(program, options):
     with (
         build(program, device, **options) as interpreter,
         mock.patch.multiple(Frame, perform=performing, _launch=launching),
-        mock.patch.object(device, "_note_wait", noting),
+        mock.patch.object(device._engine, "note_wait", noting),
     ):
         interpreter.run(*FEEDS)
     plan, stream_for = interpreter.plan, interpreter.plan.analyzer.stream_for

@@ -115,7 +115,10 @@ def test_consumers_share_their_producers_event_and_no_two_writers_do(checked):
     low, high = graph.add(bounds, y, y)  # It inherits the stream.
     for each in (y, y, low, high):
         graph.add(mirror, each)
-    with Interpreter(graph, checked, streams=8) as interpreter, checked._watch_waits() as waits:
+    with (
+        Interpreter(graph, checked, streams=8) as interpreter,
+        checked._engine.watch_waits() as waits,
+    ):
         interpreter.run(X)
     events = [w.event for w in waits if not w.for_reuse and w.event.stream.name == "compute 0"]
     assert sorted(map(events.count, set(events))) == [1, 2]
@@ -148,7 +151,7 @@ def test_an_unfinished_download_is_waited_for_before_its_source_is_overwritten(c
     graph.add(fill_evens, x, out=y)
     with Interpreter(graph, checked, [old]) as interpreter, Group() as group:
         assert syncs(interpreter.plan)["download mirror#0", "fill_evens"] is STREAM_WAIT
-        with checked._watch_waits() as waits, held(interpreter._streams["download"]):
+        with checked._engine.watch_waits() as waits, held(interpreter._streams["download"]):
             run = group.go(interpreter.run, X)
             until(lambda: any(w.waiter and w.event.stream.name == "download" for w in waits))
         assert_array_equal(run.result(), [X[::-1]])
@@ -175,7 +178,7 @@ def test_each_run_waits_only_on_events_that_it_recorded(checked):
     events = []
     with Interpreter(graph, checked, [last]) as interpreter:
         for _ in range(2):
-            with checked._watch_waits() as waits:
+            with checked._engine.watch_waits() as waits:
                 interpreter.run(X)
             events.append({wait.event for wait in waits if not wait.for_reuse})
     assert list(map(len, events)) == [3, 3]

@@ -1,8 +1,4 @@
-"""A GPU, through the CUDA driver: non-blocking streams, pooled events and pinned memory.
-
-It uses the device's primary context, as PyTorch, CuPy and Numba do. Each call pushes that context
-and pops it again, so any thread can call, and its own current device stays as it was.
-"""
+"""A GPU, through the CUDA driver: non-blocking streams, pooled events and pinned memory."""
 
 from __future__ import annotations
 
@@ -14,8 +10,8 @@ from typing import Any
 import numpy as np
 from cuda.bindings import nvjitlink
 
-from chankit.gpu.backends.cuda_driver import check, driver
-from chankit.gpu.backends.cuda_events import Clock, CudaMarker, EventPool, make_wait
+from chankit.gpu.backends.cuda_driver import CudaContext, check, driver
+from chankit.gpu.backends.cuda_events import Clock, CudaMarker, EventPool, WatchedQueue, make_wait
 from chankit.gpu.backends.cuda_interop import CudaInterop
 from chankit.gpu.backends.cuda_program import CudaProgram, start_link
 from chankit.gpu.backends.interface import (
@@ -35,12 +31,11 @@ HOST_PORTABLE = 1
 CLOCK_SECONDS = 10.0  # The GPU gives times as float32 milliseconds since an event; renew that.
 
 
-class CudaQueue(Queue):
+class CudaQueue(WatchedQueue):
     def __init__(self, backend: CudaBackend) -> None:
         self._backend = backend
         self.stream = check("cuStreamCreate", driver.cuStreamCreate(STREAM_NON_BLOCKING))
         self.handle = int(self.stream)
-        self.watched: CudaMarker | None = None  # The last that the host asked to hear of.
 
     def wait(self, marker: Marker) -> None:
         make_wait(self.stream, marker)
@@ -64,7 +59,7 @@ class CudaQueue(Queue):
 
     def record(self, causes: Sequence[Marker] = (), timed: bool = False) -> Marker:
         # `causes` need no tracking: once a GPU's work has failed, all its later work does.
-        marker = CudaMarker(self._backend, self, self._backend.clock() if timed else None)
+        marker = CudaMarker(self._backend.events, self, self._backend.clock() if timed else None)
         check("cuEventRecord", driver.cuEventRecord(marker.event, self.stream))
         self.last = marker
         return marker
@@ -86,18 +81,18 @@ class CudaBackend(Backend):
         _check_toolkit(self._capability)
         self._processors = attribute("MULTIPROCESSOR_COUNT")
         self.cache_limit = check("cuDeviceTotalMem", driver.cuDeviceTotalMem(device)) // 2
-        self._context = check("cuDevicePrimaryCtxRetain", driver.cuDevicePrimaryCtxRetain(device))
-        self.events = EventPool()
+        self._context = CudaContext(self.name, device)
+        self.events = EventPool(self._context)
         self.interop = CudaInterop(self)
         self._clock: Clock | None = None
         with self:
             self._idle_queue = CudaQueue(self)
 
     def __enter__(self) -> None:
-        check("cuCtxPushCurrent", driver.cuCtxPushCurrent(self._context))
+        self._context.__enter__()
 
     def __exit__(self, *exception: object) -> None:
-        check("cuCtxPopCurrent", driver.cuCtxPopCurrent())
+        self._context.__exit__()
 
     def allocate(self, nbytes: int, pinned: bool) -> Allocation:
         with self:
@@ -123,8 +118,8 @@ class CudaBackend(Backend):
     def fence(self) -> Marker:
         # A consumer's stream may be unknown, or gone by now. The context covers every stream.
         with self:
-            marker = CudaMarker(self, None)
-            check("cuCtxRecordEvent", driver.cuCtxRecordEvent(self._context, marker.event))
+            marker = CudaMarker(self.events, None)
+            check("cuCtxRecordEvent", driver.cuCtxRecordEvent(self._context.handle, marker.event))
         return marker
 
     def trim(self) -> None:
@@ -133,7 +128,7 @@ class CudaBackend(Backend):
 
     def clock(self) -> Clock:
         if self._clock is None or time.perf_counter() - self._clock.started > CLOCK_SECONDS:
-            self._clock = Clock(self, self._idle_queue.stream)
+            self._clock = Clock(self.events, self._idle_queue.stream)
         return self._clock
 
 

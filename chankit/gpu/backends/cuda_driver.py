@@ -1,10 +1,10 @@
-"""The CUDA driver's calls, with their return codes checked."""
+"""The CUDA driver's calls, with their return codes checked, and the context that they need."""
 
 from typing import Any
 
 from cuda.bindings import driver
 
-__all__ = ["CudaError", "check", "driver"]
+__all__ = ["CudaContext", "CudaError", "check", "driver"]
 
 OUT_OF_MEMORY = 2
 NOT_READY = 600
@@ -20,3 +20,20 @@ def check(call: str, returned: tuple[Any, ...]) -> Any:
         kind = MemoryError if code == OUT_OF_MEMORY else CudaError
         raise kind(f"{call} failed with {code.name}")
     return returned[-1]
+
+
+class CudaContext:
+    """A GPU's primary context, which PyTorch, CuPy and Numba use too.
+
+    `with` pushes it and pops it again, so any thread can call, and keeps its own current device.
+    """
+
+    def __init__(self, name: str, device: Any) -> None:
+        self.name = name
+        self.handle = check("cuDevicePrimaryCtxRetain", driver.cuDevicePrimaryCtxRetain(device))
+
+    def __enter__(self) -> None:
+        check("cuCtxPushCurrent", driver.cuCtxPushCurrent(self.handle))
+
+    def __exit__(self, *exception: object) -> None:
+        check("cuCtxPopCurrent", driver.cuCtxPopCurrent())

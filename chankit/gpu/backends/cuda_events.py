@@ -7,14 +7,11 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from chankit.gpu.backends import crew
-from chankit.gpu.backends.cuda_driver import NOT_READY, CudaError, check, driver
-from chankit.gpu.backends.interface import Failure, Marker
-
-if TYPE_CHECKING:
-    from chankit.gpu.backends.cuda import CudaBackend, CudaQueue
+from chankit.gpu.backends.cuda_driver import NOT_READY, CudaContext, CudaError, check, driver
+from chankit.gpu.backends.interface import Failure, Marker, Queue
 
 EVENT_SLEEPS, EVENT_UNTIMED = 1, 2
 SPARE_EVENTS = 1024
@@ -36,7 +33,8 @@ class Lease(weakref.ref[Any]):
 class EventPool:
     """The events of one context, which must be current in the caller."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: CudaContext) -> None:
+        self.context = context
         self._spares: tuple[deque[Lease], ...] = (deque(), deque())  # Untimed, timed.
         self._leases: set[Lease] = set()
 
@@ -70,27 +68,31 @@ class EventPool:
             check("cuEventDestroy", driver.cuEventDestroy(event))
 
 
+class WatchedQueue(Queue):
+    watched: CudaMarker | None = None  # The last that the host asked to hear of.
+
+
 class CudaMarker(Marker):
     """Owns a recorded driver event, which goes back to the pool with it.
 
     That is safe even if the event is pending: a wait binds to the record made before it.
     """
 
-    __slots__ = ("__weakref__", "_backend", "_clock", "_queue", "_serial", "event")
+    __slots__ = ("__weakref__", "_clock", "_context", "_queue", "_serial", "event")
 
     def __init__(
-        self, backend: CudaBackend, queue: CudaQueue | None, clock: Clock | None = None
+        self, events: EventPool, queue: WatchedQueue | None, clock: Clock | None = None
     ) -> None:
         super().__init__()
-        self._backend = backend
+        self._context = events.context
         self._queue = queue
         self._clock = clock
         self._serial = next(_serials)
-        self.event = backend.events.take(self, timed=clock is not None)
+        self.event = events.take(self, timed=clock is not None)
 
     def poll(self) -> bool:
         if not self.finished:
-            with self._backend:
+            with self._context:
                 returned = driver.cuEventQuery(self.event)
             if returned[0] != NOT_READY:
                 self._conclude("cuEventQuery", returned)
@@ -113,7 +115,7 @@ class CudaMarker(Marker):
 
     def _watch(self) -> None:
         try:
-            with self._backend:
+            with self._context:
                 self._conclude("cuEventSynchronize", driver.cuEventSynchronize(self.event))
         except CudaError as error:
             self.failure = Failure(error)
@@ -124,7 +126,7 @@ class CudaMarker(Marker):
         try:
             check(call, returned)
         except (CudaError, MemoryError) as error:
-            error.add_note(f"after work that was queued on {self._backend.name}")
+            error.add_note(f"after work that was queued on {self._context.name}")
             self.failure = Failure(error)
             if self._queue is not None:
                 self._queue.failure = self.failure
@@ -134,15 +136,15 @@ class CudaMarker(Marker):
 class Clock:
     """An event whose time on the host's clock is known."""
 
-    def __init__(self, backend: CudaBackend, idle_stream: Any) -> None:
-        self._backend = backend
-        self._event = backend.events.take(self, timed=True)
+    def __init__(self, events: EventPool, idle_stream: Any) -> None:
+        self._context = events.context
+        self._event = events.take(self, timed=True)
         check("cuEventRecord", driver.cuEventRecord(self._event, idle_stream))
         check("cuEventSynchronize", driver.cuEventSynchronize(self._event))
         self.started = time.perf_counter()
 
     def time_of(self, event: Any) -> float:
-        with self._backend:
+        with self._context:
             elapsed = driver.cuEventElapsedTime(self._event, event)
         return self.started + float(check("cuEventElapsedTime", elapsed)) / 1000
 
