@@ -10,6 +10,7 @@ nav:
   - training.md
   - serving.md
   - devices.md
+  - kernels.md
   - vector-and-reader.md
   - graphs.md
   - compiled-channels.md

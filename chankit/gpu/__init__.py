@@ -6,6 +6,7 @@ from chankit.gpu.device import Device, DeviceStats
 from chankit.gpu.discovery import get_device
 from chankit.gpu.event import Event
 from chankit.gpu.kernel import Kernel, kernel
+from chankit.gpu.philox import normal, uniform
 from chankit.gpu.ragged import Ragged
 from chankit.gpu.reader import BufferedReader
 from chankit.gpu.stream import Span, Stream
@@ -27,4 +28,6 @@ __all__ = [
     "atomic_add",
     "get_device",
     "kernel",
+    "normal",
+    "uniform",
 ]

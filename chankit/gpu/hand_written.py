@@ -26,7 +26,7 @@ def launch(
         raise TypeError(f"{engine.name} cannot run a @cuda.jit kernel; @kernel runs anywhere")
     stream = engine.current_stream()
     arrays: list[DeviceArray] = []
-    values = unwrap(args, "args", arrays)[1]
+    kinds, values = unwrap(args, "args", arrays)
     for array in arrays:
         if array._engine is not engine:
             raise ValueError(f"args has an array on {array.device.name}, not on {engine.name}")
@@ -38,5 +38,5 @@ def launch(
         if not isinstance(array, DeviceArray) or array._memory not in reads:
             raise ValueError(f"writes has {array!r}, which is not an array among args")
         array._check_writeable("an array in writes")
-    work = cuda.hand_written(kernel, grid, block, shared_bytes, values)
+    work = cuda.hand_written.work(kernel, grid, block, shared_bytes, kinds, values)
     return stream._submit(kernel.__name__, work, reads, [array._memory for array in writes])

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -14,22 +15,26 @@ from chankit.gpu import transfer
 from chankit.gpu.array import DeviceArray
 from chankit.gpu.backends.interface import Shape
 
+if TYPE_CHECKING:
+    from chankit.gpu.analysis import Indexing
+
 Specs: TypeAlias = ArraySpec | tuple[ArraySpec, ...]
 Out: TypeAlias = Specs | Callable[..., Specs] | None
+Over: TypeAlias = str | Callable[..., int | Sequence[int]] | None
 
 
 class ShapeRules:
     """The rules of one kernel, whose parameters after the index are called `names`."""
 
     def __init__(
-        self, function: Callable[..., None], names: Sequence[str], out: Out, over: str | None
+        self, function: Callable[..., None], names: Sequence[str], out: Out, over: Over
     ) -> None:
         self._function = function
         self._name = function.__name__
         self._out_name, *self._names = names
         self._over = over
         self.out = out if out is None or callable(out) else _as_specs(out)
-        if over is not None and over not in self._names:
+        if not (over is None or callable(over) or over in self._names):
             raise ValueError(f"over={over!r} is not an argument of kernel {self._name!r}")
 
     def declared(self, args: tuple[Any, ...]) -> Specs | None:
@@ -54,14 +59,12 @@ class ShapeRules:
             layouts.append((shape, transfer.device_dtype(spec.dtype, "out")))
         return layouts
 
-    def check_out(self, out: Any, outputs: list[DeviceArray], args: tuple[Any, ...]) -> None:
+    def check_out(self, out: Any, declared: Specs | None, args: tuple[Any, ...]) -> None:
         """Refuse a caller's `out` that differs from what the kernel declares or plainly needs."""
         given = out if isinstance(out, tuple) else (out,)
         if not given or not all(isinstance(array, DeviceArray) for array in given):
             raise TypeError(f"out must be a DeviceArray or a tuple of them, not {out!r}")
-        for array in outputs:
-            array._check_writeable("out")
-        if (declared := self.declared(args)) is not None:
+        if declared is not None:
             wanted = [shape for shape, _ in self.layouts(declared, args)]
             if isinstance(declared, tuple) != isinstance(out, tuple) or len(given) != len(wanted):
                 form = f"a tuple of {len(wanted)}" if isinstance(declared, tuple) else "one array"
@@ -72,7 +75,8 @@ class ShapeRules:
             if first is None or self._over is not None or first.shape == given[0].shape:
                 return
             if not any(
-                a is first and self._indexed.get(n) for n, a in zip(self._names, args, strict=True)
+                a is first and self._indexing.always.get(n)
+                for n, a in zip(self._names, args, strict=True)
             ):
                 return
             wanted = [first.shape[: given[0].ndim] or first.shape] * len(given)
@@ -82,33 +86,69 @@ class ShapeRules:
                     f"out has shape {array.shape}, but kernel {self._name!r} makes {shape}"
                 )
 
-    def domain(self, args: tuple[Any, ...], out: Any, outputs: list[DeviceArray]) -> Shape:
-        """The shape to run over, which every array that is always indexed by `i` must cover."""
+    def over(self, args: tuple[Any, ...]) -> Shape | None:
+        """The shape that `over=` gives, if the kernel has it."""
         if self._over is None:
-            shape = outputs[0].shape
-            for array in outputs[1:]:
-                if array.shape != shape:
-                    raise ValueError(f"out has shapes {shape} and {array.shape}; that needs over=")
-        elif isinstance(array := args[self._names.index(self._over)], DeviceArray):
-            shape = array.shape
-        else:
+            return None
+        if callable(self._over):
+            return self._checked_shape(self._over(*args))
+        if not isinstance(array := args[self._names.index(self._over)], DeviceArray):
             raise TypeError(f"{self._over} must be a DeviceArray, since the kernel runs over it")
+        return array.shape
+
+    def domain(
+        self, over: Shape | None, args: tuple[Any, ...], out: Any, outputs: list[DeviceArray]
+    ) -> Shape:
+        """The shape to run over, which every array that is always indexed by `i` must cover."""
+        shape = outputs[0].shape if over is None else over
+        for array in outputs if over is None else ():
+            if array.shape != shape:
+                raise ValueError(f"out has shapes {shape} and {array.shape}; that needs over=")
         for name, array in zip((self._out_name, *self._names), (out, *args), strict=True):
             if type(array) is not DeviceArray or array.shape == shape:
                 continue
             short = array.ndim < len(shape) or any(map(operator.lt, array.shape, shape))
-            if short and name in self._indexed:
+            if short and name in self._indexing.always:
+                source = "what over= gives" if callable(self._over) else self._over or "out"
                 raise ValueError(
-                    f"kernel {self._name!r} runs over {self._over or 'out'}, of shape {shape}, "
+                    f"kernel {self._name!r} runs over {source}, of shape {shape}, "
                     f"and would index past {name}, of shape {array.shape}"
                 )
         return shape
 
-    @functools.cached_property
-    def _indexed(self) -> dict[str, bool]:
-        from chankit.gpu.analysis import indexed_parameters  # Loads Numba.
+    def flattened(self, shape: Shape, args: tuple[Any, ...], out: Any) -> tuple[bool, ...] | None:
+        """If the call can run as over a vector, whether to flatten `out` and each argument.
 
-        return indexed_parameters(self._function)
+        One program then serves every rank, and needs no arithmetic to find an element.
+        """
+        if len(shape) == 1 or (elementwise := self._indexing.elementwise) is None:
+            return None
+        names = (self._out_name, *self._names)
+        for name, value in zip(names, (out, *args), strict=True):
+            if name not in elementwise:
+                continue
+            if elementwise[name] != isinstance(value, tuple):
+                return None
+            for array in value if elementwise[name] else (value,):
+                if type(array) is not DeviceArray or array.shape != shape:
+                    return None
+        return tuple(name in elementwise for name in names)
+
+    def _checked_shape(self, given: Any) -> Shape:
+        problem = f"over= of kernel {self._name!r} must give a length or a shape, not {given!r}"
+        try:
+            shape = tuple(map(operator.index, given if isinstance(given, Sequence) else [given]))
+        except TypeError:
+            raise TypeError(problem) from None
+        if min(shape, default=0) < 0 or math.prod(shape) >= 1 << 62:
+            raise ValueError(problem)
+        return shape
+
+    @functools.cached_property
+    def _indexing(self) -> Indexing:
+        from chankit.gpu.analysis import indexing  # Loads Numba.
+
+        return indexing(self._function)
 
 
 def is_specs(value: object) -> bool:

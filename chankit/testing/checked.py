@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 from weakref import WeakKeyDictionary
 
+from chankit._core.arrays import is_bfloat16
 from chankit._core.errors import checked_count
 from chankit.gpu.backends.cpu import CpuBackend, CpuQueue, Job
 from chankit.gpu.backends.interface import (
@@ -43,7 +44,8 @@ def checked_device(*, memory: int | None = None) -> Device:
 
     A kernel's bad index is an `IndexError` for whoever waits on its result. New memory holds NaN
     for floats and the byte `0xA5` otherwise; pinned memory holds `0xFF`, which as a float is NaN.
-    An unordered access or early reuse is a `StreamRace`.
+    An unordered access or early reuse is a `StreamRace`. An integer that does not fit an `out`
+    whose dtype nobody chose is a `RuntimeWarning`.
     """
     if memory is not None:
         memory = checked_count(memory, "memory", 0)
@@ -151,7 +153,9 @@ class CheckedQueue(CpuQueue):
             else:
                 history.reads[self] = access
         if fresh:
-            poison = FLOAT_POISON if view.dtype.kind in "fc" else OTHER_POISON
+            poison = (
+                FLOAT_POISON if view.dtype.kind in "fc" or is_bfloat16(view.dtype) else OTHER_POISON
+            )
             self._add(partial(_fill, view.allocation, poison), brief=False)
 
     def _follows(self, earlier: Access) -> bool:
@@ -192,7 +196,7 @@ class CheckedBackend(CpuBackend):
         # The setting reaches the kernel's helpers too, where an option would not; the caller holds
         # Numba's compiler lock. Unaligned array types keep their checked and plain builds apart.
         with mock.patch.object(config, "BOUNDSCHECK", 1):
-            return CpuProgram(function, signature, aligned=False)
+            return CpuProgram(function, signature, aligned=False, count_overflows=True)
 
     def host_access(self, allocation: Allocation, write: bool) -> None:
         if self._touch_on_host(allocation, f"the host's {'write' if write else 'read'}", write):

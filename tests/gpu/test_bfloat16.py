@@ -6,7 +6,6 @@ from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 
 from chankit.gpu import get_device
-from tests.gpu.kernels import scale
 from tests.gpu.test_exchange import Foreign
 from tests.support import run_python
 
@@ -54,14 +53,6 @@ def test_a_consumer_is_told_dlpacks_own_code_for_it(device, options):
     capsule = device.zeros(2, bfloat16).__dlpack__(**options)
     address = pointer_in(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
     assert list(ctypes.string_at(address + 20, 2)) == [4, 16]  # kDLBfloat, and the bits
-
-
-def test_kernels_refuse_it_by_name(device):
-    x = device.zeros(2, bfloat16)
-    with pytest.raises(TypeError, match="x holds bfloat16, which kernels cannot"):
-        scale(x, 2.0)
-    with pytest.raises(TypeError, match="out holds bfloat16, which kernels cannot"):
-        scale(device.zeros(2), 2.0, out=x)
 
 
 def test_ml_dtypes_is_loaded_by_the_first_use_of_the_name():

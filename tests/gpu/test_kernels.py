@@ -207,7 +207,7 @@ def test_bad_arguments_are_named(device):
         (TypeError, "out must be a DeviceArray", lambda: add(x, x, out=3)),
         (TypeError, "y must be a DeviceArray, a number", lambda: add(x, [1])),
         (TypeError, "x is a Ragged", lambda: scale(Ragged([1], [0, 1]), 2)),
-        (TypeError, "x holds float16", lambda: scale(device.zeros(1, "float16"), 2)),
+        (TypeError, "x holds datetime64", lambda: scale(device.zeros(1, "M8[s]"), 2)),
         (TypeError, "kernel 'add': missing .* 'y'", lambda: add(x)),
         (TypeError, "image must be a DeviceArray", lambda: histogram(3)),
         (OverflowError, "factor", lambda: scale(x, 1 << 63)),

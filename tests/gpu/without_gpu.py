@@ -8,13 +8,12 @@ That runs some thousands of elements a second, so keep the arrays small.
 
 import threading
 from functools import partial
-from math import prod
 from types import FunctionType
 from unittest import mock
 
 from chankit._core.nested import map_leaves
 from chankit.gpu import Device
-from chankit.gpu.backends import cuda_program
+from chankit.gpu.backends import cuda_grid, cuda_program
 from chankit.gpu.backends.cpu import CpuBackend
 from chankit.gpu.backends.interface import Program
 
@@ -54,13 +53,14 @@ def simulate(function, grid, block, args):
 class SimulatedProgram(Program):
     def __init__(self, function, signature):
         self.ptx, self.cubin, self.typed = compile_for_sm_90(function, signature)
-        self._loop = cuda_program.grid_stride_loop(function, signature.ndim)
+        self._over_grid = cuda_grid.over_grid(function, signature.ndim)
 
     def bind(self, shape, args):
         return partial(self._run, shape, args)
 
     def _run(self, shape, args):
-        simulate(self._loop, 2, 3, (prod(shape), shape, args))
+        for piece in cuda_grid.pieces(shape):
+            simulate(self._over_grid, piece.threads // 4 + 1, 4, (*piece, args))
 
 
 class SimulatedBackend(CpuBackend):

@@ -3,6 +3,9 @@
 A stencil's care for its edges, by clamps or by branches, would keep every element scalar. So where
 the arrays are as wide as the shape that is swept, the middle of each row gets its own copy of the
 kernel. In that copy LLVM can see that the index is far from both ends, and drops the care.
+
+The check on a write would do the same. So LLVM is also told that the index lies within the shape
+that is swept and, if it is so, that `out` has that shape. It then drops the check on `out[i]`.
 """
 
 from __future__ import annotations
@@ -16,17 +19,19 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from chankit.gpu.backends.numba_types import shape_type
+from chankit.gpu.backends.interface import Signature
+from chankit.gpu.backends.numba_types import as_stored, shape_type
 
 MARGIN = 3  # Enough for a stencil of 7 by 7.
 
 
-def sweeper(body: Any, ndim: int) -> Any:
+def sweeper(body: Any, compiled_for: Signature) -> Any:
     """An intrinsic that calls `body` for each index whose `axis` lies in `range(low, high)`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         context.add_linking_libs([body.library])
-        _Sweep(context, builder, body, signature.args[-1], values[-1]).emit(ndim, *values[:-1])
+        loops = _Sweep(context, builder, body, signature.args[-1], values[-1])
+        loops.emit(compiled_for, *values[:-1])
 
     @intrinsic  # type: ignore[untyped-decorator]
     def sweep(typing: Any, low: Any, high: Any, axis: Any, shape: Any, args: Any) -> Any:
@@ -42,17 +47,19 @@ class _Sweep:
         # Disowned arrays need no counting of references inside the loop.
         self.args = self.edit(kind, args, lambda _, a: setattr(a, "meminfo", a.meminfo.type(None)))
 
-    def emit(self, ndim: int, low: Any, high: Any, axis: Any, shape: Any) -> None:
-        builder = self.builder
+    def emit(self, signature: Signature, low: Any, high: Any, axis: Any, shape: Any) -> None:
+        builder, ndim = self.builder, signature.ndim
         if ndim == 0:
             self.call([], self.args)
             return
-        lengths = cgutils.unpack_tuple(builder, shape, ndim)
+        lengths = list(map(self.natural, cgutils.unpack_tuple(builder, shape, ndim)))
+        if signature.fills_out:
+            self.pin_out(cgutils.pack_array(builder, lengths))
         ranges = []
         for number, length in enumerate(lengths):
             cut = builder.icmp_signed("==", axis, _int(number))
             ranges.append((builder.select(cut, low, _int(0)), builder.select(cut, high, length)))
-        (start, stop), width = ranges.pop(), self.natural(lengths[-1])
+        (start, stop), width = ranges.pop(), lengths[-1]
         alike, narrowed = self.as_wide_as(ndim, width)
         first = self.larger(start, _int(MARGIN))
         last = self.smaller(stop, builder.sub(width, _int(MARGIN)))
@@ -65,10 +72,21 @@ class _Sweep:
                 left = builder.icmp_signed("==", side, _int(0))
                 end = builder.select(builder.and_(left, has_middle), first, stop)
                 with self.loop(builder.select(left, start, last), end) as column:
+                    self.assume_inside([*row, column], lengths, 0)
                     self.call([*row, column], self.args)
             with builder.if_then(has_middle), self.loop(first, last) as column:
-                builder.call(_assume_inside(builder.module), [column, width])
+                self.assume_inside(row, lengths[:-1], 0)
+                self.assume_inside([column], [width], MARGIN)
                 self.call([*row, column], narrowed)
+
+    def pin_out(self, shape: Any) -> None:
+        out = self.builder.extract_value(self.args, 0)
+        out = self.edit(self.kind[0], out, lambda _, array: setattr(array, "shape", shape))
+        self.args = self.builder.insert_value(self.args, out, 0)
+
+    def assume_inside(self, index: list[Any], lengths: list[Any], margin: int) -> None:
+        for place, length in zip(index, lengths, strict=True):
+            self.builder.call(_assume_inside(self.builder.module, margin), [place, length])
 
     def as_wide_as(self, ndim: int, width: Any) -> tuple[Any, Any]:
         """Whether each array of `ndim` dimensions is `width` wide, and arguments that say so."""
@@ -90,7 +108,7 @@ class _Sweep:
         if isinstance(kind, types.BaseTuple):
             items = zip(kind, cgutils.unpack_tuple(builder, value, len(kind)), strict=True)
             return context.make_tuple(builder, kind, [self.edit(*item, change) for item in items])
-        if isinstance(kind, types.Array):
+        if isinstance(kind := as_stored(kind), types.Array):
             array = context.make_array(kind)(context, builder, value)
             change(kind, array)
             return array._getvalue()
@@ -126,19 +144,22 @@ class _Sweep:
         return self.builder.select(self.builder.icmp_signed("<", a, b), a, b)
 
 
-def _assume_inside(module: Any) -> Any:
-    """A function that tells LLVM that a column is at least `MARGIN` from both ends of a width.
+def _assume_inside(module: Any, margin: int) -> Any:
+    """A function that tells LLVM that a column is at least `margin` from both ends of a width.
 
     Written in the loop itself, that would be hoisted out before the kernel is inlined beside it.
     """
+    name = f"assume_inside_{margin}"
+    if name in module.globals:
+        return module.globals[name]
     kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 2)
-    function = ir.Function(module, kind, "assume_inside")
+    function = ir.Function(module, kind, name)
     function.linkage = "internal"
     function.attributes.add("alwaysinline")
     builder, (column, width) = ir.IRBuilder(function.append_basic_block()), function.args
-    builder.assume(builder.icmp_signed(">=", column, _int(MARGIN)))
+    builder.assume(builder.icmp_signed(">=", column, _int(margin)))
     builder.assume(
-        builder.icmp_signed("<", builder.add(column, _int(MARGIN), flags=["nsw"]), width)
+        builder.icmp_signed("<", builder.add(column, _int(margin), flags=["nsw"]), width)
     )
     builder.ret_void()
     return function

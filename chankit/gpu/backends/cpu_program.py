@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,7 +17,8 @@ from numba.core.errors import TypingError
 from numba.extending import intrinsic, overload
 
 from chankit.gpu.atomic import atomic_add, refusal
-from chankit.gpu.backends import crew
+from chankit.gpu.backends import crew, numba_philox  # noqa: F401
+from chankit.gpu.backends.cpu_checks import Checks
 from chankit.gpu.backends.cpu_loops import sweeper
 from chankit.gpu.backends.interface import Program, Shape, Signature
 from chankit.gpu.backends.numba_types import argument_types, index_type, shape_type
@@ -26,9 +29,16 @@ SLABS_PER_THREAD = 16  # So that a thread that starts late, or loses its core, d
 
 class CpuProgram(Program):
     def __init__(
-        self, function: Callable[..., None], signature: Signature, aligned: bool = True
+        self,
+        function: Callable[..., None],
+        signature: Signature,
+        aligned: bool = True,
+        count_overflows: bool = False,
     ) -> None:
         arguments = argument_types(signature, aligned)
+        self._function = function
+        self._overflows = np.zeros(1, np.int64) if count_overflows else None
+        self._warns = False
         # As on a GPU, dividing by zero does not raise.
         body = njit(
             function,
@@ -36,10 +46,11 @@ class CpuProgram(Program):
             forceinline=True,
             no_cpython_wrapper=True,
             no_cfunc_wrapper=True,
+            pipeline_class=Checks(self._overflows).pipeline(),
         )
         body.compile((index_type(signature.ndim), *arguments))
         (self.typed,) = body.overloads.values()
-        sweep = sweeper(self.typed, signature.ndim)
+        sweep = sweeper(self.typed, signature)
 
         def take_slabs(cursor, length, step, axis, shape, args):  # type: ignore[no-untyped-def]
             while True:
@@ -54,8 +65,31 @@ class CpuProgram(Program):
         self.name = function.__name__
         self._seconds_each = THREAD_SECONDS  # Per element, in the last run.
 
+    def for_unchosen_out(self) -> Program:
+        if self._overflows is None:
+            return self
+        wary = copy.copy(self)
+        wary._warns = True
+        return wary
+
     def bind(self, shape: Shape, args: tuple[Any, ...]) -> Callable[[], None]:
-        return partial(self._run, shape, args)
+        return partial(self._run_and_warn if self._warns else self._run, shape, args)
+
+    def _run_and_warn(self, shape: Shape, args: tuple[Any, ...]) -> None:
+        assert self._overflows is not None
+        before = self._overflows[0]
+        self._run(shape, args)
+        if self._overflows[0] != before:
+            code, names = self._function.__code__, self._function.__globals__
+            warnings.warn_explicit(
+                f"overflow in kernel {self.name!r}: a value does not fit an output that is "
+                f"{args[0].dtype} only because its first array is; choose the dtype with out=",
+                RuntimeWarning,
+                code.co_filename,
+                code.co_firstlineno,
+                names.get("__name__", self.name),
+                names.setdefault("__warningregistry__", {}),
+            )
 
     def _run(self, shape: Shape, args: tuple[Any, ...]) -> None:
         size = math.prod(shape)
@@ -86,7 +120,7 @@ def _atomic_add(typing: Any, array: Any, index: Any, value: Any) -> Any:
             parts = [(values[1], index)]
         indices = [context.cast(builder, part, kind, types.intp) for part, kind in parts]
         pointer = cgutils.get_item_pointer(
-            context, builder, array, target, indices, True, context.enable_boundscheck
+            context, builder, array, target, indices, wraparound=True, boundscheck=True
         )
         amount = context.cast(builder, values[2], value, array.dtype)
         operation = "fadd" if isinstance(array.dtype, types.Float) else "add"

@@ -5,7 +5,10 @@ from typing import Any
 import numpy as np
 from numba import from_dtype, types
 
+from chankit.gpu.backends.half_arrays import HalfArray
 from chankit.gpu.backends.interface import Kind, Signature
+
+_HALVES = {"e": "float16", "E": "bfloat16"}
 
 
 def index_type(ndim: int) -> Any:
@@ -22,9 +25,16 @@ def argument_types(signature: Signature, aligned: bool = True) -> tuple[Any, ...
     def convert(kind: Kind, readonly: bool) -> Any:
         if isinstance(kind, tuple):
             return types.Tuple([convert(item, readonly) for item in kind])
+        if half := _HALVES.get(kind[0]):
+            return HalfArray(half, convert("H" + kind[1:], readonly))
         element = from_dtype(np.dtype(kind[0]))
         if len(kind) == 1:
             return element
         return types.Array(element, int(kind[1:]), "C", readonly=readonly, aligned=aligned)
 
     return convert(signature.out, False), *(convert(kind, True) for kind in signature.args)
+
+
+def as_stored(kind: Any) -> Any:
+    """The type that tells how a value of `kind` lies in memory."""
+    return kind.bits if isinstance(kind, HalfArray) else kind
