@@ -10,9 +10,10 @@ import operator
 from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from chankit.gpu import exchange, transfer
+from chankit._core.arrays import bfloat16
+from chankit.gpu import casting, exchange, transfer
 from chankit.gpu.backends.interface import HostArray, Shape, View
 from chankit.gpu.engine import Engine
 from chankit.gpu.event import Event
@@ -71,6 +72,12 @@ class DeviceArray(Region):
     def copy(self) -> DeviceArray:
         """A new array on the same device, with the same values."""
         return transfer.duplicate(self, self._engine)
+
+    def astype(self, dtype: DTypeLike) -> DeviceArray:
+        """A new array on the same device, with each number converted as NumPy converts it."""
+        named = isinstance(dtype, str) and dtype == "bfloat16"  # NumPy may not know the name yet.
+        wanted = transfer.native(bfloat16() if named else np.dtype(dtype))
+        return self.copy() if wanted == self.dtype else casting.convert(self, wanted)
 
     def to(self, device: Any) -> DeviceArray:
         """This array if it is on `device`, else a copy there."""

@@ -12,14 +12,14 @@ from chankit.gpu.engine import Engine
 from chankit.gpu.ragged import Ragged
 
 
-def upload_leaf(engine: Engine, leaf: Any) -> Any:
+def upload_leaf(engine: Engine, snapshot: bool, leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray):
-        return transfer.put(DeviceArray, engine, leaf)
+        return transfer.put(DeviceArray, engine, leaf, snapshot)
     if isinstance(leaf, DeviceArray | Ragged):
         return leaf.to(engine.device)
     if exchange.is_foreign(leaf):
         if exchange.is_on_host(leaf) or not (adopted := exchange.adopt(engine, leaf)):
-            return transfer.put(DeviceArray, engine, dlpack.to_numpy(leaf))
+            return transfer.put(DeviceArray, engine, exchange.for_upload(engine, leaf), snapshot)
         return DeviceArray(engine, *adopted)
     return leaf
 

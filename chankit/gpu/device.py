@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from chankit._core.arrays import bfloat16
 from chankit._core.nested import map_batch
-from chankit.gpu import batches, dlpack, exchange, hand_written, transfer
+from chankit.gpu import batches, exchange, hand_written, transfer
 from chankit.gpu.array import DeviceArray
 from chankit.gpu.backends.interface import Backend, HostArray, Shape
 from chankit.gpu.engine import Engine
@@ -88,19 +88,20 @@ class Device:
             return self.upload(transfer.host_array(obj, "obj"))
         if adopted := exchange.adopt(self._engine, obj):
             return DeviceArray(self._engine, *adopted)
-        return self.upload(dlpack.to_numpy(obj))
+        return self.upload(exchange.for_upload(self._engine, obj))
 
     def pinned(self, shape: int | Sequence[int], dtype: DTypeLike = float) -> HostArray:
         """A new NumPy array, of unspecified values, in pooled memory that the device can read."""
         return transfer.lend(*transfer.take_pinned(self._engine, *_layout(shape, dtype)))
 
-    def upload_batch(self, batch: Any) -> Any:
+    def upload_batch(self, batch: Any, *, snapshot: bool = True) -> Any:
         """`batch`, in any nesting of tuples, lists and dicts, with each array on this device.
 
         Host arrays are copied, so the caller may reuse them. Arrays that are already here, and
         leaves that are not arrays, pass through. Types given to `chankit.nested` are walked too.
+        `snapshot` is as for `upload`.
         """
-        return map_batch(partial(batches.upload_leaf, self._engine), batch)
+        return map_batch(partial(batches.upload_leaf, self._engine, snapshot), batch)
 
     def pin_batch(self, batch: Any) -> Any:
         """`batch` with each pageable array copied to pinned memory. The rest pass through."""

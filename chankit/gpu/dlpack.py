@@ -71,9 +71,24 @@ def from_numpy(array: HostArray, options: dict[str, Any]) -> object:
 
 def to_numpy(foreign: Any) -> HostArray:
     """`np.from_dlpack(foreign)`."""
+    foreign, may_write = exportable(foreign)
     producer = _Producer(foreign)
     array = np.from_dlpack(producer)
+    if not may_write:
+        array.flags.writeable = False
     return array.view(bfloat16()) if producer.recoded else array
+
+
+def exportable(foreign: Any) -> tuple[Any, bool]:
+    """`foreign` without what DLPack cannot say of a tensor, and whether it may be written."""
+    for lazy in ("conj", "neg"):
+        if hasattr(foreign, f"resolve_{lazy}") and getattr(foreign, f"is_{lazy}")():
+            raise BufferError(
+                f"this tensor's memory does not hold its values; pass its resolve_{lazy}()"
+            )
+    if getattr(foreign, "requires_grad", False):
+        return foreign.detach(), False  # Autograd would not notice a write.
+    return foreign, True
 
 
 class _Producer:

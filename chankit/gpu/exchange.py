@@ -1,7 +1,7 @@
 """Sharing memory with other libraries, through DLPack and `__cuda_array_interface__`.
 
-Work is put in order at the moment of the exchange. On CUDA one stream waits for another; on the
-CPU, where other libraries have no streams, the host waits.
+Work is put in order at the moment of the exchange. On CUDA one stream waits for another, if the
+consumer can be trusted to name its own. Otherwise, as on the CPU, the host waits.
 """
 
 from __future__ import annotations
@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from chankit.gpu import dlpack, transfer
-from chankit.gpu.backends.interface import DLPACK_CPU, DLPACK_CUDA, DLPACK_PINNED, Allocation, View
+from chankit.gpu.backends.interface import (
+    DLPACK_CPU,
+    DLPACK_CUDA,
+    DLPACK_PINNED,
+    Allocation,
+    HostArray,
+    View,
+)
 from chankit.gpu.engine import Engine
 from chankit.gpu.pool import Memory
 from chankit.gpu.region import Region
@@ -38,13 +45,14 @@ def to_dlpack(array: Region, stream: int | None, options: dict[str, Any]) -> Any
     if options.pop("copy", None):
         return to_dlpack(transfer.duplicate(array, engine), stream, options)
     engine.check_process()
-    with engine.lock:
-        usage.exported = True
     if cuda := cuda_interop(engine):
+        usage.exported = True
         if stream == 0:
             raise BufferError("DLPack forbids stream 0; the legacy default stream is 1")
         if stream != NO_STREAM:
-            cuda.make_wait(stream or LEGACY_STREAM, [event._marker for event in array._pending()])
+            pending = [event._marker for event in array._pending()]
+            if not cuda.make_wait(stream or LEGACY_STREAM, pending):
+                array._settle()
         # Even an empty array needs an address within its allocation, by which its device is found.
         data = ((view if view.size else memory.allocation).address, not array._writeable)
         carried = View(memory.allocation, view.shape, dlpack.carrier(view.dtype))
@@ -61,21 +69,18 @@ def to_cuda_array_interface(array: Region) -> dict[str, Any]:
     engine, usage = array._engine, array._memory.usage
     if cuda_interop(engine) is None:
         raise AttributeError(f"an array on {engine.name} has no __cuda_array_interface__")
+    engine.check_process()
     usage.exported = True
-    # The consumer gets one stream that covers all pending work. Its handle outlives the stream.
-    stream = engine.current_stream()
-    with engine.lock, engine.backend:
-        pending = [event for event in usage.before_write() if not event.done()]
-        for event in pending:
-            if event.stream is not stream:
-                stream._wait_for(event, for_reuse=False)
-    return array._view.interface(array._writeable) | {"stream": stream.handle if pending else None}
+    array._settle()  # We could name a stream to follow, but PyTorch would ignore it.
+    return array._view.interface(array._writeable) | {"stream": None}
 
 
 def is_foreign(value: object) -> bool:
     """Whether `value` is an array of a library other than NumPy."""
     return not isinstance(value, np.ndarray | np.generic) and (
-        hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+        hasattr(value, "__dlpack__")
+        or hasattr(type(value), "__cuda_array_interface__")  # To read it may wait, or raise.
+        or hasattr(value, "__cuda_array_interface__")
     )
 
 
@@ -99,15 +104,28 @@ def adopt(engine: Engine, foreign: Any) -> tuple[Memory, View, bool] | None:
         shared = dlpack.to_numpy(foreign)
         if not (shared.flags.c_contiguous and shared.flags.aligned and shared.size):
             return None
-        host = shared.reshape(-1).view(np.uint8)
-        allocation = Allocation(host.ctypes.data, host.nbytes, host, owner=foreign)
-        view = View(allocation, shared.shape, shared.dtype)
-        return engine.memory.adopt(allocation), view, shared.flags.writeable
+        view = _view_of(shared, foreign)
+        return engine.memory.adopt(view.allocation), view, shared.flags.writeable
     if cuda is None:
         raise ValueError(f"obj is on a GPU, not on {engine.name}")
     stream = engine.current_stream()
+    foreign, may_write = dlpack.exportable(foreign)
     view, writeable = cuda.from_foreign(foreign, stream.handle)
     memory = engine.memory.adopt(view.allocation)
     # The producer has made `stream` wait. This passes that on to every other stream.
     stream._submit(None, lambda queue: None, writes=[memory])
-    return memory, view, writeable
+    return memory, view, writeable and may_write
+
+
+def for_upload(engine: Engine, foreign: Any) -> HostArray:
+    """Another library's host array as NumPy's. If that library has pinned it, we know it so."""
+    shared = dlpack.to_numpy(foreign)
+    if is_pageable(foreign) or not (shared.flags.c_contiguous and shared.size):
+        return shared
+    view = _view_of(shared, foreign)
+    return transfer.lend(engine.pinned.adopt(view.allocation), view)
+
+
+def _view_of(shared: HostArray, owner: object) -> View:
+    host = shared.reshape(-1).view(np.uint8)
+    return View(Allocation(host.ctypes.data, host.nbytes, host, owner), shared.shape, shared.dtype)

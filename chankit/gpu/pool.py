@@ -3,11 +3,15 @@
 Memory comes back when its last reference goes, which may be long before the device is done with
 it. So it comes back with the events of its last use, and its next tenant inherits them: a stream
 waits for them before its first access, and the host waits before it writes or frees.
+
+Memory that another library has had may be in use on streams that we know nothing of. It is held
+back until the back end can give a fence, an event after all work on the device.
 """
 
 from __future__ import annotations
 
 import gc
+import itertools
 import threading
 import weakref
 from collections import deque
@@ -107,11 +111,12 @@ class Pool:
         # Guards all below. Nothing waits for the device under it.
         self._lock = threading.Lock()
         self._shelves: dict[int, deque[Block]] = {}  # Oldest first.
-        self._leaving: deque[Block] = deque()  # To be freed as soon as they are not busy.
+        self._unfenced: dict[int, list[Block]] = {}
+        self._adopted: list[Block] = []  # Other libraries', to be let go once they are not busy.
         self.misses = 0
         self.in_use = 0  # As requested; the other counts are of whole blocks.
         self.peak = 0
-        self.cached = 0
+        self.cached = 0  # On the shelves, or unfenced.
         self.reserved = 0
 
     def take(self, nbytes: int, stream: object) -> Memory:
@@ -123,7 +128,10 @@ class Pool:
             if block is not None:
                 self.cached -= size
                 memory = self._lend(block, nbytes)
-        if self._leaving or self.cached > self.limit:
+        # A fence could ruin a capture that we failed to notice, so one serves several blocks.
+        if len(self._unfenced.get(size, ())) >= BUSY_BLOCKS:
+            self._fence()
+        if self._adopted or self.cached > self.limit:
             self.tidy()
         if block is None:
             allocation = self._allocate(size, nbytes)
@@ -149,27 +157,21 @@ class Pool:
         keep = self.limit if keep is None else keep
         with self._lock:
             self._shelve_returned()
-            for size, shelf in list(self._shelves.items()):  # The class longest unused is first.
-                while shelf and self.cached > keep:
-                    self.cached -= size
-                    self._leaving.append(shelf.popleft())
-            free = []
-            for _ in range(len(self._leaving)):
-                block = self._leaving.popleft()
-                if block.is_free_for(None):
-                    free.append(block.allocation)
-                else:
-                    self._leaving.append(block)
-            self.reserved -= sum(each.nbytes for each in free if each.owner is None)
-        for allocation in free:
-            if allocation.owner is None:
-                self._backend.free(allocation, self._pinned)
+        if self._unfenced and self.cached > keep:
+            self._fence()
+        with self._lock:
+            adopted = self._adopted  # Their owners' finalizers must not run under the lock.
+            self._adopted = [block for block in adopted if not block.is_free_for(None)]
+            idle = self._evict(keep)
+        for allocation in idle:
+            self._backend.free(allocation, self._pinned)
 
     def trim(self) -> None:
-        """Free every idle block, waiting for those that are busy."""
+        """Free every block without a tenant, waiting for those that are busy."""
         self.tidy(keep=0)
         with self._lock:
-            busy = [event for block in self._leaving for event in block.last_use]
+            blocks = itertools.chain(self._adopted, *self._shelves.values())
+            busy = [event for block in blocks for event in block.last_use]
         for event in busy:
             event._settle()
         self.tidy(keep=0)
@@ -183,17 +185,53 @@ class Pool:
         while self.returned:
             usage = self.returned.popleft()
             self.tenants.discard(usage)
-            allocation, last_use = usage.allocation, usage.before_write()
-            if allocation.owner is not None:
-                self._leaving.append(Block(allocation, last_use))
+            block = Block(usage.allocation, usage.before_write())
+            if block.allocation.owner is not None:
+                self._adopted.append(block)
                 continue
             self.in_use -= usage.nbytes
-            if usage.exported and (fence := self._backend.fence()):
-                last_use = (*last_use, Event(self._context, None, fence))
-            shelf = self._shelves.pop(allocation.nbytes, None) or deque()
-            shelf.append(Block(allocation, last_use))
-            self._shelves[allocation.nbytes] = shelf
-            self.cached += allocation.nbytes
+            self.cached += block.allocation.nbytes
+            if usage.exported:
+                self._unfenced.setdefault(block.allocation.nbytes, []).append(block)
+            else:
+                self._shelve(block)
+
+    def _shelve(self, block: Block) -> None:
+        shelf = self._shelves.pop(block.allocation.nbytes, None) or deque()
+        shelf.append(block)
+        self._shelves[block.allocation.nbytes] = shelf
+
+    def _fence(self) -> None:
+        """Shelve the blocks that other libraries have had, if a fence can be had now."""
+        with self._lock:
+            held, self._unfenced = self._unfenced, {}  # Any that come later need a later fence.
+        marker = None
+        try:
+            marker = self._backend.fence()
+        finally:
+            with self._lock:
+                for size, blocks in held.items():
+                    if marker is None:
+                        self._unfenced.setdefault(size, []).extend(blocks)
+                        continue
+                    fence = Event(self._context, None, marker)
+                    for allocation, last_use in blocks:
+                        self._shelve(Block(allocation, (*last_use, fence)))
+
+    def _evict(self, keep: int) -> list[Allocation]:
+        """Take idle blocks off the shelves. Busy ones stay, since they hold back the host."""
+        idle = []
+        for size, shelf in self._shelves.items():  # The class longest unused is first.
+            position = 0
+            while position < len(shelf) and self.cached > keep:
+                if shelf[position].is_free_for(None):
+                    idle.append(shelf[position].allocation)
+                    del shelf[position]
+                    self.cached -= size
+                    self.reserved -= size
+                else:
+                    position += 1
+        return idle
 
     def _pick(self, size: int, stream: object) -> Block | None:
         if not (shelf := self._shelves.get(size)):

@@ -125,6 +125,9 @@ class Stream:
         if self.closed:
             raise RuntimeError(f"stream {self.name!r} is closed")
 
+    def _is_idle(self) -> bool:
+        return self._last is None or self._last.poll()
+
     def _submit(
         self,
         name: str | None,

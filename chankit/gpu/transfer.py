@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from chankit._core.arrays import as_numpy, refuse_mask
+from chankit._core.compiled import is_alert
 from chankit.gpu.backends import crew
 from chankit.gpu.backends.interface import HostArray, Shape, View
 from chankit.gpu.engine import Engine
@@ -29,6 +30,9 @@ LEND_UP_TO_BYTES = 1 << 30
 # One core cannot fill pinned memory as fast as a GPU's link empties it.
 PIECE_BYTES = 4 << 20
 COPY_THREADS = 8
+
+# From this size, to wait for the device to read pinned memory costs less than to copy it.
+IN_PLACE_FROM_BYTES = 1 << 20
 
 
 class Download(Generic[T]):
@@ -135,14 +139,28 @@ def upload(target: Region, source: HostArray, snapshot: bool = True) -> None:
     """Queue a copy of `source`, as it is now unless `snapshot` is false and it is pinned."""
     engine = target._engine
     stream = engine.current_stream()
-    memory = None if snapshot else pinned_memory_of(source, engine)
-    if memory is not None and source.flags.c_contiguous and source.dtype.isnative:
-        offset = source.ctypes.data - memory.allocation.address
-        staged = View(memory.allocation, source.shape, source.dtype, offset)
+    memory = None
+    if source.flags.c_contiguous and source.dtype.isnative:
+        memory = pinned_memory_of(source, engine)
+    if memory is None or (snapshot and not _is_worth_awaiting(target, stream)):
+        memory, view = stage(engine, source)
+        snapshot = False
     else:
-        memory, staged = stage(engine, source)
-    stream._submit("upload", lambda q: q.copy(target._view, staged), [memory], [target._memory])
+        offset = source.ctypes.data - memory.allocation.address
+        view = View(memory.allocation, source.shape, source.dtype, offset)
+    copied = stream._submit(
+        "upload", lambda q: q.copy(target._view, view), [memory], [target._memory]
+    )
     engine.count("uploads")
+    if snapshot:
+        copied._settle()
+
+
+def _is_worth_awaiting(target: Region, stream: Stream) -> bool:
+    """Whether a copy to `target` is large, and would start at once."""
+    if target._view.nbytes < IN_PLACE_FROM_BYTES or is_alert():
+        return False
+    return stream._is_idle() and all(event.done() for event in target._pending())
 
 
 def download(source: Region) -> Download[HostArray]:
@@ -193,6 +211,8 @@ def copy(target: Region, source: Region) -> None:
         and abs(source._view.offset - target._view.offset) < source._view.nbytes
     ):
         source = duplicate(source, engine)  # A GPU's copy is undefined where the two overlap.
+    engine.backend.connect(source._engine.backend)
+    source._engine.backend.connect(engine.backend)
     engine.current_stream()._submit(
         "copy",
         lambda queue: queue.copy(target._view, source._view),

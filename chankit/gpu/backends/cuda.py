@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 from cuda.bindings import nvjitlink
 
-from chankit.gpu.backends.cuda_driver import CudaContext, check, driver
+from chankit.gpu.backends.cuda_captures import Captures
+from chankit.gpu.backends.cuda_driver import CudaContext, CudaError, check, driver
 from chankit.gpu.backends.cuda_events import Clock, CudaMarker, EventPool, WatchedQueue, make_wait
 from chankit.gpu.backends.cuda_interop import CudaInterop
-from chankit.gpu.backends.cuda_program import CudaProgram, start_link
+from chankit.gpu.backends.cuda_linking import start_link
+from chankit.gpu.backends.cuda_program import CudaProgram
 from chankit.gpu.backends.interface import (
     DLPACK_CUDA,
     Allocation,
@@ -36,6 +38,7 @@ class CudaQueue(WatchedQueue):
         self._backend = backend
         self.stream = check("cuStreamCreate", driver.cuStreamCreate(STREAM_NON_BLOCKING))
         self.handle = int(self.stream)
+        backend.captures.add(self.handle)
 
     def wait(self, marker: Marker) -> None:
         make_wait(self.stream, marker)
@@ -70,7 +73,7 @@ class CudaBackend(Backend):
         self.name = self.target = f"cuda:{number}"
         self.dlpack_device = (DLPACK_CUDA, number)
         check("cuInit", driver.cuInit(0))
-        device = check("cuDeviceGet", driver.cuDeviceGet(number))
+        self._device = device = check("cuDeviceGet", driver.cuDeviceGet(number))
 
         def attribute(name: str) -> int:
             which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -79,11 +82,12 @@ class CudaBackend(Backend):
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         self._capability = (major, minor)
         _check_toolkit(self._capability)
-        self._processors = attribute("MULTIPROCESSOR_COUNT")
         self.cache_limit = check("cuDeviceTotalMem", driver.cuDeviceTotalMem(device)) // 2
         self._context = CudaContext(self.name, device)
         self.events = EventPool(self._context)
-        self.interop = CudaInterop(self)
+        self.captures = Captures(number)
+        self.interop = CudaInterop(self, self.events, self.captures)
+        self._peers: set[Backend] = {self}
         self._clock: Clock | None = None
         with self:
             self._idle_queue = CudaQueue(self)
@@ -95,7 +99,7 @@ class CudaBackend(Backend):
         self._context.__exit__()
 
     def allocate(self, nbytes: int, pinned: bool) -> Allocation:
-        with self:
+        with self._context.relaxed():
             if not pinned:
                 return Allocation(int(check("cuMemAlloc", driver.cuMemAlloc(nbytes))), nbytes)
             address = int(check("cuMemHostAlloc", driver.cuMemHostAlloc(nbytes, HOST_PORTABLE)))
@@ -104,7 +108,7 @@ class CudaBackend(Backend):
 
     def free(self, allocation: Allocation, pinned: bool) -> None:
         call = "cuMemFreeHost" if pinned else "cuMemFree"
-        with self:
+        with self._context.relaxed():
             check(call, getattr(driver, call)(allocation.address))
 
     def open_queue(self) -> Queue:
@@ -112,14 +116,31 @@ class CudaBackend(Backend):
             return CudaQueue(self)
 
     def compile(self, function: Callable[..., None], signature: Signature) -> Program:
-        with self:
-            return CudaProgram(function, signature, self._capability, self._processors)
+        with self._context.relaxed():
+            return CudaProgram(function, signature, self._capability)
 
-    def fence(self) -> Marker:
-        # A consumer's stream may be unknown, or gone by now. The context covers every stream.
-        with self:
-            marker = CudaMarker(self.events, None)
-            check("cuCtxRecordEvent", driver.cuCtxRecordEvent(self._context.handle, marker.event))
+    def connect(self, peer: Backend) -> None:
+        assert isinstance(peer, CudaBackend)
+        if peer not in self._peers:
+            # No answer is an error: without access, the driver copies by way of the host.
+            with self._context.relaxed():
+                if driver.cuDeviceCanAccessPeer(self._device, peer._device)[1]:
+                    driver.cuCtxEnablePeerAccess(peer._context.handle, 0)
+            self._peers.add(peer)
+
+    def fence(self) -> Marker | None:
+        # A consumer's stream may be unknown, or gone by now. The context covers every stream, but
+        # to record on it would ruin a capture.
+        streams = self.captures.known_streams()
+        try:
+            with self:
+                marker = CudaMarker(self.events, None)
+                if self.captures.on_any(streams):
+                    return None
+                recorded = driver.cuCtxRecordEvent(self._context.handle, marker.event)
+            check("cuCtxRecordEvent", recorded)
+        except CudaError:
+            return None
         return marker
 
     def trim(self) -> None:

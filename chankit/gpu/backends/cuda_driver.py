@@ -1,5 +1,7 @@
 """The CUDA driver's calls, with their return codes checked, and the context that they need."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cuda.bindings import driver
@@ -8,6 +10,10 @@ __all__ = ["CudaContext", "CudaError", "check", "driver"]
 
 OUT_OF_MEMORY = 2
 NOT_READY = 600
+REFUSED_DURING_CAPTURE = 900
+
+LEGACY_STREAM = 1
+RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class CudaError(RuntimeError):
@@ -37,3 +43,18 @@ class CudaContext:
 
     def __exit__(self, *exception: object) -> None:
         check("cuCtxPopCurrent", driver.cuCtxPopCurrent())
+
+    @contextmanager
+    def relaxed(self) -> Iterator[None]:
+        """As `with self`, for calls that ask about events, allocate, free or load.
+
+        While any thread captures a graph, the driver refuses those and ruins the capture, unless
+        their thread has said that they are no part of it.
+        """
+        call = "cuThreadExchangeStreamCaptureMode"
+        before = check(call, driver.cuThreadExchangeStreamCaptureMode(RELAXED))
+        try:
+            with self:
+                yield
+        finally:
+            check(call, driver.cuThreadExchangeStreamCaptureMode(before))

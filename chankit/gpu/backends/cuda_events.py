@@ -10,11 +10,19 @@ from collections.abc import Callable
 from typing import Any
 
 from chankit.gpu.backends import crew
-from chankit.gpu.backends.cuda_driver import NOT_READY, CudaContext, CudaError, check, driver
+from chankit.gpu.backends.cuda_driver import (
+    NOT_READY,
+    REFUSED_DURING_CAPTURE,
+    CudaContext,
+    CudaError,
+    check,
+    driver,
+)
 from chankit.gpu.backends.interface import Failure, Marker, Queue
 
 EVENT_SLEEPS, EVENT_UNTIMED = 1, 2
 SPARE_EVENTS = 1024
+RETRY_SECONDS = 0.001
 
 _serials = itertools.count()
 
@@ -92,10 +100,7 @@ class CudaMarker(Marker):
 
     def poll(self) -> bool:
         if not self.finished:
-            with self._context:
-                returned = driver.cuEventQuery(self.event)
-            if returned[0] != NOT_READY:
-                self._conclude("cuEventQuery", returned)
+            self._ask("cuEventQuery")
         return self.finished
 
     def then(self, callback: Callable[[], object]) -> None:
@@ -115,14 +120,24 @@ class CudaMarker(Marker):
 
     def _watch(self) -> None:
         try:
-            with self._context:
-                self._conclude("cuEventSynchronize", driver.cuEventSynchronize(self.event))
+            while not self._ask("cuEventSynchronize"):
+                time.sleep(RETRY_SECONDS)
         except CudaError as error:
             self.failure = Failure(error)
         finally:
             self.finish()
 
-    def _conclude(self, call: str, returned: tuple[Any, ...]) -> None:
+    def _ask(self, call: str) -> bool:
+        """Whether the work has ended. A refusal to answer does not mean that it has.
+
+        A fault is reported to every later call, so an error counts only if it comes twice.
+        """
+        with self._context.relaxed():
+            returned = getattr(driver, call)(self.event)
+            if returned[0] and returned[0] != NOT_READY:
+                returned = getattr(driver, call)(self.event)
+        if returned[0] in (NOT_READY, REFUSED_DURING_CAPTURE):
+            return False
         try:
             check(call, returned)
         except (CudaError, MemoryError) as error:
@@ -131,6 +146,7 @@ class CudaMarker(Marker):
             if self._queue is not None:
                 self._queue.failure = self.failure
         self.finished = True
+        return True
 
 
 class Clock:
@@ -140,11 +156,12 @@ class Clock:
         self._context = events.context
         self._event = events.take(self, timed=True)
         check("cuEventRecord", driver.cuEventRecord(self._event, idle_stream))
-        check("cuEventSynchronize", driver.cuEventSynchronize(self._event))
+        with self._context.relaxed():
+            check("cuEventSynchronize", driver.cuEventSynchronize(self._event))
         self.started = time.perf_counter()
 
     def time_of(self, event: Any) -> float:
-        with self._context:
+        with self._context.relaxed():
             elapsed = driver.cuEventElapsedTime(self._event, event)
         return self.started + float(check("cuEventElapsedTime", elapsed)) / 1000
 

@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from cuda.core import Stream as CoreStream
 from cuda.core.utils import StridedMemoryView
-from numba import cuda
 
-from chankit.gpu.backends.cuda_events import make_wait
-from chankit.gpu.backends.interface import Allocation, Backend, Marker, Queue, View
+from chankit.gpu.backends.cuda_captures import Captures
+from chankit.gpu.backends.cuda_driver import LEGACY_STREAM, check, driver
+from chankit.gpu.backends.cuda_events import CudaMarker, EventPool, make_wait
+from chankit.gpu.backends.cuda_hand_written import HandWritten
+from chankit.gpu.backends.interface import Allocation, Backend, Marker, View
 
 
 class CudaInterop:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, events: EventPool, captures: Captures) -> None:
         self._backend = backend
+        self._events = events
+        self._captures = captures
+        self.hand_written = HandWritten(events.context)
 
-    def make_wait(self, stream: int, markers: Sequence[Marker]) -> None:
-        """Make another library's stream wait."""
+    def make_wait(self, stream: int, markers: Sequence[Marker]) -> bool:
+        """Make another library's stream wait, unless it is capturing a graph and so cannot."""
         with self._backend:
+            if self._captures.on_any([stream]):
+                return False
             for marker in markers:
                 make_wait(stream, marker)
+        return True
 
     def to_dlpack(self, interface: dict[str, Any], owner: object, options: dict[str, Any]) -> Any:
         """A capsule of the array that `interface` describes, which keeps `owner` alive."""
@@ -32,12 +38,18 @@ class CudaInterop:
             view = StridedMemoryView.from_cuda_array_interface(described, -1)
         return view.__dlpack__(**options)
 
-    def from_foreign(self, foreign: object, stream: int) -> tuple[View, bool]:
+    def from_foreign(self, foreign: Any, stream: int) -> tuple[View, bool]:
         """Another library's array and whether it is writeable. `stream` is made to wait for it."""
         with self._backend:
-            shared = StridedMemoryView.from_any_interface(foreign, stream)
-        if shared.size and shared.device_id != self._backend.dlpack_device[1]:
-            raise ValueError(f"obj is on cuda:{shared.device_id}, not on {self._backend.name}")
+            if hasattr(foreign, "__dlpack__"):
+                self._check_place(foreign.__dlpack_device__()[1])
+                # In disguise, or cuda.core would read a tensor without PyTorch's own checks.
+                producer = SimpleNamespace(
+                    __dlpack__=foreign.__dlpack__, __dlpack_device__=foreign.__dlpack_device__
+                )
+                shared = StridedMemoryView.from_dlpack(producer, stream)
+            else:
+                shared = self._from_interface(foreign, stream)
         stride = 1
         for length, actual in zip(shared.shape[::-1], (shared.strides or ())[::-1], strict=False):
             if length > 1 and actual != stride and shared.size:
@@ -46,35 +58,27 @@ class CudaInterop:
         allocation = Allocation(shared.ptr, shared.size * shared.dtype.itemsize, owner=shared)
         return View(allocation, tuple(shared.shape), shared.dtype), not shared.readonly
 
-    def hand_written(
-        self, kernel: Any, grid: Any, block: Any, shared_bytes: int, args: tuple[Any, ...]
-    ) -> Callable[[Queue], object]:
-        """Compile a `@cuda.jit` kernel, and return the work of launching it, which Numba does.
+    def _from_interface(self, foreign: Any, stream: int) -> Any:
+        try:
+            interface = foreign.__cuda_array_interface__
+        except TypeError as error:
+            error.add_note("Numba cannot export an array whose stream is from cuda.core")
+            raise
+        described = SimpleNamespace(
+            __cuda_array_interface__=interface | {"version": 3, "stream": None}, owner=foreign
+        )
+        shared = StridedMemoryView.from_cuda_array_interface(described, -1)
+        if shared.size:
+            self._check_place(shared.device_id)
+        # Numba names no stream, or 0, for work on the legacy one, which ours do not follow.
+        theirs = interface.get("stream") or LEGACY_STREAM
+        if self._captures.on_any([theirs]):
+            raise BufferError("obj cannot be shared while its stream is capturing a graph")
+        marker = CudaMarker(self._events, None)
+        check("cuEventRecord", driver.cuEventRecord(marker.event, theirs))
+        make_wait(stream, marker)
+        return shared
 
-        The work runs under the device's lock. Compiling there would hold up every other thread,
-        and would hang on a kernel whose globals include a `DeviceArray`.
-        """
-        if not isinstance(kernel, cuda.dispatcher.CUDADispatcher):
-            raise TypeError(f"kernel must be made by @cuda.jit, not {kernel!r}")
-        grid, block = _hashable(grid), _hashable(block)
-        with self._backend:
-            args = _for_numba(args)
-            signature = tuple(map(kernel.typeof_pyval, args))
-            if kernel._can_compile and signature not in kernel.overloads:
-                with contextlib.suppress(RuntimeError):  # It needs the grid, so the launch must.
-                    kernel.compile(signature)
-
-        def launch(queue: Queue) -> None:
-            kernel[grid, block, CoreStream.from_handle(queue.handle), shared_bytes](*args)
-
-        return launch
-
-
-def _hashable(dimensions: Any) -> Any:
-    return tuple(dimensions) if isinstance(dimensions, Sequence) else dimensions
-
-
-def _for_numba(value: Any) -> Any:
-    if type(value) is View:
-        return cuda.from_cuda_array_interface(value.interface(), sync=False)
-    return tuple(map(_for_numba, value)) if type(value) is tuple else value
+    def _check_place(self, number: int) -> None:
+        if number != self._backend.dlpack_device[1]:
+            raise ValueError(f"obj is on cuda:{number}, not on {self._backend.name}")

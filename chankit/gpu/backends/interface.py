@@ -56,6 +56,9 @@ class View:
     def offset(self) -> int:
         return self.address - self.allocation.address
 
+    def flat(self) -> View:
+        return View(self.allocation, (self.size,), self.dtype, self.offset)
+
     def on_host(self) -> HostArray:
         return np.ndarray(self.shape, self.dtype, self.allocation.host, self.offset)
 
@@ -130,12 +133,17 @@ class Signature(NamedTuple):
     ndim: int  # Of the shape that it runs over.
     out: Kind
     args: tuple[Kind, ...]
+    fills_out: bool = False  # Whether each output has just the shape that it runs over.
 
 
 class Program:
     """A compiled kernel. `typed` is Numba's result for the function of one element."""
 
     typed: Any
+
+    def for_unchosen_out(self) -> Program:
+        """The program for a call in which nobody chose the dtype of `out`."""
+        return self
 
 
 class Queue(ABC):
@@ -202,8 +210,14 @@ class Backend(ABC):
     def compile(self, function: Callable[..., None], signature: Signature) -> Program: ...
 
     def fence(self) -> Marker | None:
-        """A marker after all that any library has queued here, if others can queue work."""
-        return None
+        """A marker after all that any library has queued here, or `None` if none can be had now.
+
+        Only a back end on which other libraries queue work needs it.
+        """
+        raise NotImplementedError
+
+    def connect(self, peer: Backend) -> None:  # noqa: B027
+        """Prepare for copies between this back end and `peer`."""
 
     def host_access(self, allocation: Allocation, write: bool) -> None:  # noqa: B027
         """Hear that the host is about to touch this memory. Only a race checker cares."""

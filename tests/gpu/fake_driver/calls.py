@@ -11,19 +11,18 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from numba import cuda, njit
+from numba import cuda
 
 from chankit import Group
 from chankit.gpu import Device, discovery, get_device
+from chankit.gpu.arguments import unwrap
 from chankit.gpu.backends import cuda as backend
-from chankit.gpu.backends import cuda_events
+from chankit.gpu.backends import cuda_events, cuda_hand_written
 from chankit.gpu.backends.cuda_driver import CudaError, check, driver
-from chankit.gpu.backends.cuda_program import grid_stride_loop
 from tests.gpu.fake_driver import emulation
 from tests.gpu.fake_driver.emulation import library
 from tests.gpu.kernels import held, scale, warm
 from tests.gpu.test_exchange import Foreign
-from tests.gpu.test_kernels import mix
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:Grid size")]
 
@@ -164,23 +163,28 @@ def test_a_copy_between_gpus_stays_off_the_host(gpu, logged):
     assert there.to_host().tolist() == [0, 1, 2]
 
 
-@pytest.mark.parametrize(("size", "blocks"), [(1, 1), (256, 1), (257, 2), (3 << 20, 132 * 32)])
-def test_the_grid_fits_the_array_up_to_a_limit(gpu, size, blocks):
+@pytest.mark.parametrize(("size", "blocks"), [(1, 1), (256, 1), (257, 2), (3 << 20, 3 << 12)])
+def test_the_grid_has_a_thread_for_each_element(gpu, size, blocks):
     scale(gpu.empty(size), 2.0)
     assert emulation.last_launch[:2] == ((blocks, 1, 1), (256, 1, 1))
 
 
 def test_launch_parameters_are_numbas_byte_for_byte(gpu):
-    out, pair = gpu.zeros(2, "complex128"), (np.int16(-3), gpu.zeros(2))
-    mixed = (True, np.uint8(200), np.float32(0.5), pair, 1 << 40, np.complex64(2j))
-    cube = gpu.zeros((2, 3, 4))
-    for kernel, target, args in [(mix, out, mixed), (scale, cube, (cube, 2.0))]:
-        kernel(*args, out=target).ready.wait()
-        ours = emulation.last_launch.parameters
-        loop = cuda.jit(grid_stride_loop(njit(kernel.function), target.ndim))
-        gpu.launch(loop, 1, 1, target.size, target.shape, (target, *args))
-        assert emulation.last_launch.parameters == ours
-        assert next(iter(loop.inspect_asm().values())).count(".param .") == len(ours)
+    pair = (np.int16(-3), gpu.zeros((2, 3, 4), "float32"))
+    args = (gpu.zeros(2, "complex128"), True, np.uint8(200), np.float32(0.5), pair, 1 << 40)
+    args += (np.complex64(2j), 1j, gpu.zeros(()), 0.25)
+
+    @cuda.jit
+    def takes(args):
+        pass
+
+    gpu.launch(takes, (2, 3), 4, args).wait()
+    ours = emulation.last_launch
+    with gpu._backend:
+        takes[(2, 3), 4](cuda_hand_written._for_numba(unwrap(args, "args", [])[1]))
+    assert emulation.last_launch is not ours
+    assert emulation.last_launch == ours
+    assert next(iter(takes.inspect_asm().values())).count(".param .") == len(ours.parameters)
 
 
 @pytest.mark.parametrize(

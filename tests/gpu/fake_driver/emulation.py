@@ -11,11 +11,10 @@ from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
-from numba import types
 
-from chankit.gpu.backends import cuda_program
+from chankit.gpu.backends import cuda_grid, cuda_program
 from chankit.gpu.backends.cpu_program import CpuProgram
-from chankit.gpu.backends.numba_types import argument_types, shape_type
+from chankit.gpu.backends.numba_types import as_stored
 from tests.gpu.without_gpu import simulate
 
 library = ctypes.CDLL("libcuda.so.1")
@@ -34,6 +33,7 @@ _tickets = itertools.count(1)
 
 
 def _decode(kind, read):
+    kind = as_stored(kind)
     name = type(kind).__name__  # Numba's CUDA target may have classes of its own.
     if "Tuple" in name:
         return tuple(_decode(item, read) for item in kind)
@@ -81,12 +81,15 @@ def _load_ours(program, function, signature, *rest, load=cuda_program.CudaProgra
     on_cpu = _on_cpu(function, signature)
 
     def run(grid, block, args):
-        size, shape, arguments = args
-        assert size == math.prod(shape)
-        on_cpu.bind(tuple(map(int, shape)), arguments)()
+        *piece, arguments = args
+        threads, origin, divisors = piece
+        inner = [int(length) for length, _, _ in divisors]
+        shape = (int(threads) // math.prod(inner), *inner)[: len(origin)]
+        assert [tuple(piece)] == list(cuda_grid.pieces(shape))
+        assert threads <= grid[0] * block[0]
+        on_cpu.bind(shape, arguments)()
 
-    kinds = (types.int64, shape_type(signature.ndim), types.Tuple(argument_types(signature)))
-    _kernels[int(program._function)] = kinds, run
+    _kernels[int(program._launcher.function)] = cuda_program.parameter_types(signature), run
 
 
 def _load_numbas(kernel, bind=cuda_program.cuda.dispatcher._Kernel.bind):

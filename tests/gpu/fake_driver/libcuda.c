@@ -2,7 +2,8 @@
  *
  * It is as lazy as a GPU is allowed to be: work runs only when the host asks about an event that
  * follows it. So a missing wait, or a buffer reused too early, gives wrong values every time.
- * It refuses calls made without a context, and writes each call of interest to a log.
+ * It refuses calls made without a context, and those that a capture forbids, which also ruin it.
+ * It writes each call of interest to a log. With FAKE_CUDA_VICE set, it misbehaves in that way.
  */
 #include <pthread.h>
 #include <stdarg.h>
@@ -14,7 +15,10 @@
 #include <unistd.h>
 
 enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, INVALID_HANDLE = 400,
-       NOT_READY = 600, DEVICES = 2, PINNED = -1, PAGEABLE = -2 };
+       NOT_READY = 600, PEER_ALREADY_ENABLED = 704, CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED = 901,
+       CAPTURE_ISOLATION = 905, CAPTURE_IMPLICIT = 906, DEVICES = 2, PINNED = -1, PAGEABLE = -2 };
+enum { GLOBAL, THREAD_LOCAL, RELAXED }; /* Modes of capture. */
+enum { NONE, ACTIVE, INVALIDATED };     /* States of capture. */
 #define TOTAL_BYTES (1ul << 30)
 
 typedef struct Stream Stream;
@@ -26,7 +30,13 @@ typedef struct Op {
     Point point;
     struct Op *next;
 } Op;
-struct Stream { int device, running; long queued, done; Op *first, *last; Stream *next; };
+struct Stream {
+    int device, running, blocking, capture, mode;
+    pthread_t capturer;
+    long queued, done;
+    Op *first, *last;
+    Stream *next;
+};
 typedef struct { int device; unsigned flags; Point point; double time; } Event;
 typedef struct Block { char *start; size_t size; int place; struct Block *next; } Block;
 
@@ -35,13 +45,15 @@ static Stream *streams, legacy[DEVICES] = {{.device = 0}, {.device = 1}};
 static Block *blocks;
 static size_t used[DEVICES];
 static int contexts[DEVICES];
-static __thread int *stack[64], depth;
+static __thread int *stack[64], depth, thread_mode;
 
 /* What the tests set and read. */
 FILE *fake_log;
 int fake_fault;            /* Reported for all work, as after a kernel's bad access. */
 int fake_failure;          /* Returned by the next call of `fake_failing`. */
 char fake_failing[64];
+int fake_failures;         /* How many calls after that one fail too. */
+char fake_vice[64];
 int fake_version = 13050, fake_major = 9; /* Of CUDA, and of the compute capability. */
 long (*fake_capture)(void *function, void **parameters, unsigned *dimensions);
 void (*fake_execute)(long launch);
@@ -57,7 +69,8 @@ static int note(const char *call, const char *format, ...) {
         fflush(fake_log);
     }
     if (strcmp(call, fake_failing)) return OK;
-    fake_failing[0] = 0;
+    if (fake_failures) fake_failures--;
+    else fake_failing[0] = 0;
     return fake_failure;
 }
 
@@ -70,6 +83,62 @@ void fake_log_to(const char *path) { fake_log = path ? fopen(path, "w") : NULL; 
         int code = note(__func__, __VA_ARGS__); \
         if (code) return code; \
     } while (0)
+
+#define VICE(name) (!strcmp(fake_vice, name))
+
+/* Captures. Nothing is recorded: only their rules matter here. */
+
+static int ruin(Stream *stream, int code) { stream->capture = INVALIDATED; return code; }
+
+/* For a call that the driver deems unsafe during a capture. */
+static int unsafe(void) {
+    int code = OK;
+    for (Stream *each = streams; each && thread_mode != RELAXED; each = each->next) {
+        int own = each->capture && each->mode != RELAXED && pthread_equal(each->capturer, pthread_self());
+        if (own || (each->capture && each->mode == GLOBAL && thread_mode == GLOBAL))
+            code = ruin(each, CAPTURE_UNSUPPORTED);
+    }
+    return code;
+}
+#define ENTER_UNSAFE(...) do { ENTER(__VA_ARGS__); if (unsafe()) return CAPTURE_UNSUPPORTED; } while (0)
+
+/* For a call that covers the whole context, whatever the modes. */
+static int conflict(void) {
+    int code = OK;
+    for (Stream *each = streams; each; each = each->next)
+        if (each->capture && each->device == CURRENT) code = ruin(each, CAPTURE_UNSUPPORTED);
+    return code;
+}
+
+/* The capturing stream that work on `stream` would join, if any. The legacy stream follows blocking ones. */
+static Stream *captor(Stream *stream) {
+    if ((uintptr_t)stream > 2) return stream->capture ? stream : NULL;
+    for (Stream *each = streams; each && (uintptr_t)stream < 2; each = each->next)
+        if (each->capture && each->blocking && each->device == CURRENT) return each;
+    return NULL;
+}
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    int before = thread_mode;
+    thread_mode = *mode;
+    *mode = before;
+    return OK;
+}
+int cuStreamBeginCapture(Stream *stream, int mode) {
+    stream->mode = mode, stream->capturer = pthread_self(), stream->capture = ACTIVE;
+    return OK;
+}
+int cuStreamEndCapture(Stream *stream, void **graph) {
+    int code = stream->capture == ACTIVE ? OK : CAPTURE_INVALIDATED;
+    stream->capture = NONE, *graph = NULL;
+    return code;
+}
+int cuStreamIsCapturing(Stream *stream, int *status) {
+    if (!depth) return INVALID_CONTEXT;
+    Stream *found = captor(stream);
+    *status = found ? found->capture : NONE;
+    return found && found != stream ? CAPTURE_IMPLICIT : OK;
+}
 
 /* Streams and their work. */
 
@@ -140,6 +209,7 @@ static Point end_of_context(void) {
 int cuStreamCreate(Stream **made, unsigned flags) {
     ENTER("%u", flags);
     *made = new_stream();
+    (*made)->blocking = !(flags & 1);
     pthread_mutex_lock(&lock);
     (*made)->next = streams;
     streams = *made;
@@ -147,8 +217,8 @@ int cuStreamCreate(Stream **made, unsigned flags) {
     return OK;
 }
 int cuStreamGetCtx(Stream *stream, int **context) { *context = &contexts[resolve(stream)->device]; return OK; }
-int cuStreamSynchronize(Stream *stream) { ENTER("%ld", L(stream)); return await(end_of(resolve(stream))); }
-int cuCtxSynchronize(void) { ENTER("%s", ""); return await(end_of_context()); }
+int cuStreamSynchronize(Stream *stream) { ENTER_UNSAFE("%ld", L(stream)); return await(end_of(resolve(stream))); }
+int cuCtxSynchronize(void) { ENTER("%s", ""); return conflict() ?: await(end_of_context()); }
 int cuStreamWaitValue32(Stream *stream, void *word, uint32_t value, unsigned flags) {
     return enqueue(stream, (Op){GATE, .source = word, .value = value});
 }
@@ -173,18 +243,26 @@ int cuEventCreate(Event **made, unsigned flags) {
 int cuEventDestroy(Event *event) { ENTER("%ld", L(event)); free(event); return OK; }
 int cuEventRecord(Event *event, Stream *stream) {
     ENTER("%ld %ld", L(event), L(stream));
+    if (captor(stream) && captor(stream) != stream) return ruin(captor(stream), CAPTURE_IMPLICIT);
     return record(event, end_of(resolve(stream)));
 }
-int cuCtxRecordEvent(int *context, Event *event) { ENTER("%ld", L(event)); return record(event, end_of_context()); }
+int cuCtxRecordEvent(int *context, Event *event) {
+    ENTER("%ld", L(event));
+    return conflict() ?: record(event, VICE("fences nothing") ? end_of(new_stream()) : end_of_context());
+}
 int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
     ENTER("%ld %ld", L(stream), L(event));
     if (!event->point.stream) return INVALID_HANDLE; /* A real driver would just not wait. */
-    return enqueue(stream, (Op){FOLLOW, .point = event->point});
+    if (captor(stream)) return ruin(captor(stream), CAPTURE_ISOLATION);
+    return VICE("skips waits") ? OK : enqueue(stream, (Op){FOLLOW, .point = event->point});
 }
-int cuEventQuery(Event *event) { ENTER("%ld", L(event)); return reached(event->point) ? fake_fault : NOT_READY; }
-int cuEventSynchronize(Event *event) { ENTER("%ld", L(event)); return await(event->point); }
+int cuEventQuery(Event *event) {
+    ENTER_UNSAFE("%ld", L(event));
+    return VICE("finishes early") || reached(event->point) ? fake_fault : NOT_READY;
+}
+int cuEventSynchronize(Event *event) { ENTER_UNSAFE("%ld", L(event)); return await(event->point); }
 int cuEventElapsedTime(float *milliseconds, Event *start, Event *end) {
-    ENTER("%ld %ld", L(start), L(end));
+    ENTER_UNSAFE("%ld %ld", L(start), L(end));
     if ((start->flags | end->flags) & 2) return INVALID_HANDLE;
     *milliseconds = end->time - start->time;
     return OK;
@@ -234,7 +312,7 @@ static int release(void *address, int place) {
 static int copy(void *target, void *source, size_t size, Stream *stream, int to_host, int from_host) {
     int to = find(target, size).place, from = find(source, size).place;
     if ((to_host ? to != PINNED : to < 0) || (from_host ? from != PINNED : from < 0)) return INVALID_VALUE;
-    return enqueue(stream, (Op){COPY, target, source, size});
+    return enqueue(stream, (Op){COPY, target, source, size - (VICE("drops a byte") && size > 4096)});
 }
 
 static int copy_now(void *target, void *source, size_t size) {
@@ -251,12 +329,13 @@ int cuMemcpyHtoD(void *target, void *source, size_t size) { ENTER("%zu", size); 
 int cuMemcpyDtoH(void *target, void *source, size_t size) { ENTER("%zu", size); return copy_now(target, source, size); }
 int cuMemsetD8Async(void *target, unsigned char byte, size_t size, Stream *stream) {
     ENTER("%ld %zu %ld", L(target), size, L(stream));
+    if (VICE("skips zeroing")) return OK;
     return find(target, size).place < 0 ? INVALID_VALUE : enqueue(stream, (Op){FILL, target, (void *)L(byte), size});
 }
-int cuMemAlloc(void **address, size_t size) { ENTER("%zu", size); return allocate(address, size, CURRENT); }
-int cuMemHostAlloc(void **address, size_t size, unsigned flags) { ENTER("%zu %u", size, flags); return allocate(address, size, PINNED); }
-int cuMemFree(void *address) { ENTER("%ld", L(address)); return release(address, CURRENT); }
-int cuMemFreeHost(void *address) { ENTER("%ld", L(address)); return release(address, PINNED); }
+int cuMemAlloc(void **address, size_t size) { ENTER_UNSAFE("%zu", size); return allocate(address, size, CURRENT); }
+int cuMemHostAlloc(void **address, size_t size, unsigned flags) { ENTER_UNSAFE("%zu %u", size, flags); return allocate(address, size, PINNED); }
+int cuMemFree(void *address) { ENTER_UNSAFE("%ld", L(address)); return release(address, CURRENT); }
+int cuMemFreeHost(void *address) { ENTER_UNSAFE("%ld", L(address)); return release(address, PINNED); }
 int cuMemGetInfo(size_t *available, size_t *total) { *available = (*total = TOTAL_BYTES) - used[CURRENT]; return OK; }
 int cuMemGetAddressRange(char **start, size_t *size, void *address) {
     Block block = find(address, 1);
@@ -280,7 +359,7 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **results, void
 /* Kernels. A function is its name, and the test's Python gives it meaning. */
 
 int cuModuleLoadData(void **module, const char *image) {
-    ENTER("%s", "");
+    ENTER_UNSAFE("%s", "");
     *module = malloc(1);
     return memcmp(image, "\177ELF", 4) ? INVALID_VALUE : OK;
 }
@@ -295,6 +374,7 @@ static int launch(char *function, unsigned *size, Stream *stream, void **paramet
                     size[4], size[5], size[6], L(stream));
     if (code || !fake_capture) return code;
     if (resolve(stream)->device != CURRENT) return INVALID_HANDLE;
+    if (VICE("skips launches")) return OK;
     long captured = size[0] && size[3] ? fake_capture(function, parameters, size) : 0;
     return captured ? enqueue(stream, (Op){KERNEL, .value = captured}) : INVALID_VALUE;
 }
@@ -309,7 +389,10 @@ int cuLaunchKernelEx(Config *config, char *function, void **parameters) {
 
 /* Devices and contexts. */
 
-int cuInit(unsigned flags) { return getenv("FAKE_CUDA_INIT") ? atoi(getenv("FAKE_CUDA_INIT")) : OK; }
+int cuInit(unsigned flags) {
+    if (getenv("FAKE_CUDA_VICE")) snprintf(fake_vice, sizeof fake_vice, "%s", getenv("FAKE_CUDA_VICE"));
+    return getenv("FAKE_CUDA_INIT") ? atoi(getenv("FAKE_CUDA_INIT")) : OK;
+}
 int cuDriverGetVersion(int *version) { *version = fake_version; return OK; }
 int cuGetErrorName(int code, const char **name) { *name = "CUDA_ERROR_OF_THE_FAKE"; return OK; }
 int cuGetErrorString(int code, const char **text) { return cuGetErrorName(code, text); }
@@ -320,6 +403,12 @@ int cuDeviceTotalMem(size_t *total) { *total = TOTAL_BYTES; return OK; }
 int cuDeviceGetAttribute(int *value, int attribute) {
     *value = attribute == 75 ? fake_major : attribute == 76 ? 0 : attribute == 16 ? 132 : 1; /* sm_90, 132 SMs */
     return OK;
+}
+int cuDeviceCanAccessPeer(int *can, int device, int peer) { *can = device != peer; return OK; }
+int cuCtxEnablePeerAccess(int *peer, unsigned flags) {
+    static int enabled[DEVICES][DEVICES];
+    ENTER_UNSAFE("%d %d", CURRENT, (int)(peer - contexts));
+    return enabled[CURRENT][peer - contexts]++ ? PEER_ALREADY_ENABLED : OK;
 }
 int cuDevicePrimaryCtxRetain(int **context, int device) { *context = &contexts[device]; return OK; }
 int cuCtxPushCurrent(int *context) { stack[depth++] = context; return OK; }
