@@ -1,12 +1,15 @@
 """Joining a list of nested items into one batch."""
 
+import functools
 import numbers
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from chankit._core.arrays import as_numpy
 from chankit._core.nested import NestedDifferently, is_container, map_batch
+
+Allocate = Callable[[tuple[int, ...], Any], Any]
 
 
 def is_on_device(leaf: object) -> bool:
@@ -24,21 +27,26 @@ def stack(items: Iterable[Any]) -> Any:
         ValueError: there are no items, or they differ in nesting or in an array's shape.
         TypeError: an array is on a device, or some items have an array where others have none.
     """
+    return stack_into(None, items)
+
+
+def stack_into(allocate: Allocate | None, items: Iterable[Any]) -> Any:
+    """`stack`, into arrays from `allocate(shape, dtype)` if that is given."""
     items = list(items)
     if not items:
         raise ValueError("cannot stack no items")
     try:
-        return map_batch(_stack_leaves, *items)
+        return map_batch(functools.partial(_stack_leaves, allocate), *items)
     except NestedDifferently as error:
         raise ValueError(f"cannot stack items that are nested differently: {error}") from None
 
 
-def _stack_leaves(*leaves: Any) -> Any:
+def _stack_leaves(allocate: Allocate | None, *leaves: Any) -> Any:
     import numpy as np
 
     kinds = set(map(type, leaves))
     if kinds == {np.ndarray}:
-        return np.stack(_of_one_shape(leaves))
+        return _stack_plain(allocate, _of_one_shape(leaves))
     if kinds in ({int}, {float}, {bool}):
         return np.array(leaves)
     if any(map(is_on_device, leaves)):
@@ -54,8 +62,9 @@ def _stack_leaves(*leaves: Any) -> Any:
         return list(leaves)
     masked: Any = getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())
     arrays = [leaf if isinstance(leaf, masked) else as_numpy(leaf) for leaf in leaves]
-    join = _stack_masked if any(issubclass(kind, masked) for kind in kinds) else np.stack
-    return join(_of_one_shape(arrays))
+    if any(issubclass(kind, masked) for kind in kinds):
+        return _stack_masked(_of_one_shape(arrays))
+    return _stack_plain(allocate, _of_one_shape(arrays))
 
 
 def _role(leaf: object, np: Any) -> str:
@@ -75,6 +84,14 @@ def _of_one_shape(arrays: Sequence[Any]) -> Sequence[Any]:
                 f"with shape {shape} in item 0"
             )
     return arrays
+
+
+def _stack_plain(allocate: Allocate | None, arrays: Sequence[Any]) -> Any:
+    import numpy as np
+
+    if allocate is None or (dtype := np.result_type(*{each.dtype for each in arrays})).hasobject:
+        return np.stack(arrays)
+    return np.stack(arrays, out=allocate((len(arrays), *arrays[0].shape), dtype))
 
 
 def _stack_masked(arrays: Sequence[Any]) -> Any:

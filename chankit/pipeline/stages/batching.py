@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
+from functools import partial
 from types import CoroutineType
 from typing import Any
 
 from chankit._core.compiled import Latch, Port, Selectable
 from chankit._core.errors import ChannelClosed, checked_count, checked_timeout
 from chankit._core.outcomes import Closed, Received
+from chankit.pipeline.data.stacking import Allocate, stack, stack_into
 from chankit.pipeline.engine.failures import ending, refuse
 from chankit.pipeline.engine.origin import Origin, joined
 from chankit.pipeline.engine.wiring import Station
@@ -39,6 +42,14 @@ class Batch(Stage):
         self._collate = collate
         self._drop_last = drop_last
         self.device = self.device_after
+
+    def stacking_into(self, allocate: Allocate) -> Batch | None:
+        """This stage with its arrays in memory from `allocate`, if `stack` is what makes them."""
+        if self._collate is not stack:
+            return None
+        twin = copy.copy(self)
+        twin._collate = partial(stack_into, allocate)
+        return twin
 
     def length(self, given: int) -> int | None:
         if self._timeout is not None:

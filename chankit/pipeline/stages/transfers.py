@@ -12,6 +12,7 @@ from chankit.pipeline.data.tensors import as_tensor, import_torch
 from chankit.pipeline.engine.tally import BUSY, STARVED
 from chankit.pipeline.engine.worker import Worker
 from chankit.pipeline.executors.placement import Function
+from chankit.pipeline.stages.batching import Batch
 from chankit.pipeline.stages.mapping import Map
 from chankit.pipeline.stages.stage import Stage
 
@@ -20,7 +21,11 @@ class ToDevice(Map):
     def __init__(self, before: Stage, device: Any, name: str, capacity: int | None) -> None:
         if not hasattr(device, "upload_batch"):
             device = _find_device(device, name)
-        super().__init__(before, device.upload_batch, name, capacity, bulky=True)
+        upload = device.upload_batch
+        if isinstance(before, Batch) and (pinning := before.stacking_into(device.pinned)):
+            # Only this stage sees those batches, so the device can read them where they lie.
+            before, upload = pinning, functools.partial(upload, snapshot=False)
+        super().__init__(before, upload, name, capacity, bulky=True)
         self.device = self.device_after = device
 
 
