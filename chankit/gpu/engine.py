@@ -50,8 +50,11 @@ class Engine(Context):
 
     def trim(self) -> None:
         self.check_process()
-        self.memory.trim()
-        self.pinned.trim()
+        # To free may wait for the whole GPU, where Ctrl-C cannot reach. So our own waits come first.
+        self.memory.settle()
+        self.pinned.settle()
+        self.memory.tidy(keep=0)
+        self.pinned.tidy(keep=0)
         self.backend.trim()
 
     def count(self, transfers: str) -> None:

@@ -166,15 +166,17 @@ class Pool:
         for allocation in idle:
             self._backend.free(allocation, self._pinned)
 
-    def trim(self) -> None:
-        """Free every block without a tenant, waiting for those that are busy."""
-        self.tidy(keep=0)
+    def settle(self) -> None:
+        """Wait until no block without a tenant is busy, so that `tidy` can free them."""
+        with self._lock:
+            self._shelve_returned()
+        if self._unfenced:
+            self._fence()
         with self._lock:
             blocks = itertools.chain(self._adopted, *self._shelves.values())
             busy = [event for block in blocks for event in block.last_use]
         for event in busy:
             event._settle()
-        self.tidy(keep=0)
 
     def reset_peak(self) -> None:
         with self._lock:

@@ -38,12 +38,21 @@ def warm(device):
     add(scale(x, 2.0), x).to_host()
 
 
+_holding = set()
+
+
 @contextmanager
-def held(stream):
-    """Keep `stream` from running anything that is queued inside the block."""
+def held(stream, staged_bytes=512):
+    """Keep `stream` from running anything that is queued inside the block.
+
+    A real driver may wait for every stream when it pins or frees. So the pool is first stocked for
+    transfers of `staged_bytes`, and the block must not make it free anything.
+    """
     if stream.device.name.startswith("cuda"):
         from chankit.gpu.backends.cuda_driver import check, driver
 
+        if not _holding:
+            [stream.device.pinned(size, "uint8") for size in [512, staged_bytes] * 16]
         word = stream.device.pinned(1, "uint32")
         word[0] = 0
 
@@ -62,10 +71,12 @@ def held(stream):
     passed = stream._submit(None, block)
     rescue = threading.Timer(PATIENCE, release)  # A host that waits by mistake fails, not hangs.
     rescue.start()
+    _holding.add(rescue)
     try:
         yield
         assert not passed.done(), "the host waited for the device"
     finally:
+        _holding.remove(rescue)
         rescue.cancel()
         release()
         passed.wait()

@@ -18,6 +18,7 @@ from tests.gpu.without_gpu import last_ptx, run_as_cuda
 from tests.support import ROOT
 
 SUITE = sorted(map(str, (ROOT / "tests/gpu").glob("test_*.py")))
+ONLY_ON_FAKE = [f"tests/gpu/fake_driver/{name}.py" for name in ("calls", "captures")]
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="the fake driver is for Linux")
 
@@ -40,9 +41,9 @@ def run_on_fake(tmp_path_factory):
 @needs_linux
 @pytest.mark.timeout(300)
 def test_the_device_suite_and_the_drivers_rules_hold_on_the_fake_driver(run_on_fake):
-    options = ["-q", "-m", "cuda and not heavy", "-p", "tests.gpu.fake_driver.emulation"]
+    options = ["-q", "-m", "cuda and not heavy", "-p", "tests.gpu.fake_driver.plugin"]
     options += ["-p", "no:cacheprovider", "-Werror::pytest.PytestUnraisableExceptionWarning"]
-    finished = run_on_fake("-m", "pytest", *options, "tests/gpu/fake_driver/calls.py", *SUITE)
+    finished = run_on_fake("-m", "pytest", *options, *ONLY_ON_FAKE, *SUITE)
     summary = finished.stdout.splitlines()[-1]
     assert "skipped" not in summary
     assert int(re.search(r"(\d+) passed", summary)[1]) > 80
@@ -57,7 +58,7 @@ def test_the_gpu_benchmarks_run_to_their_end_on_the_fake_driver(run_on_fake):
         from benchmarks import gpu, harness
         print(harness.table([*gpu.overlap(nbytes=256, batches=2), *gpu.launches(count=2)]))
     """
-    assert run_on_fake("-c", source).stdout.count("cuda:0") == 3
+    assert run_on_fake("-c", source).stdout.count("cuda:0") == 4
 
 
 @needs_linux

@@ -58,7 +58,7 @@ def test_memory_that_another_stream_still_reads_is_not_overwritten(device):
     reader, results = device.stream(), []
     outs = [device.empty(1000) for _ in range(12)]
     before = device.stats().allocations
-    with held(reader):
+    with held(reader, staged_bytes=8000):
         for number, out in enumerate(outs):
             x = device.upload(np.full(1000, float(number)))
             with reader:

@@ -13,7 +13,20 @@ from typing import Any
 
 from chankit.gpu.backends.cuda_driver import LEGACY_STREAM, check, driver
 
-TORCH_POOL_DRAWS = 64  # Twice round its pool for one priority, which leaves that as it was.
+# PyTorch deals out its streams in turn, from a pool of 32 for each priority.
+TORCH_PRIORITIES = (0, -1, -2, -3)
+TORCH_POOL_DRAWS = 64  # Twice round, which leaves a pool as it was.
+
+
+def torch_is_capturing() -> bool:
+    """Whether the caller's current stream in PyTorch is capturing."""
+    return (torch := _torch_cuda()) is not None and bool(torch.is_current_stream_capturing())
+
+
+def _torch_cuda() -> Any:
+    """`torch.cuda`, if the program has begun to use it."""
+    module: Any = sys.modules.get("torch.cuda")
+    return module if hasattr(module, "Stream") and module.is_initialized() else None
 
 
 class Captures:
@@ -34,15 +47,10 @@ class Captures:
 
     def known_streams(self) -> list[int]:
         """Ours, the blocking ones and PyTorch's. It may call PyTorch, so push no context first."""
-        torch: Any = sys.modules.get("torch.cuda")
-        if not self._knows_torch and hasattr(torch, "Stream") and torch.is_initialized():
-            self._streams.update(
-                [
-                    torch.Stream(self._number, priority).cuda_stream
-                    for priority in (0, -1)
-                    for _ in range(TORCH_POOL_DRAWS)
-                ]
-            )
+        if not self._knows_torch and (torch := _torch_cuda()) is not None:
+            for priority in TORCH_PRIORITIES:
+                for _ in range(TORCH_POOL_DRAWS):
+                    self.add(torch.Stream(self._number, priority).cuda_stream)
             self._knows_torch = True
         return list(self._streams)
 

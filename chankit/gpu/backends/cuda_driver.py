@@ -1,7 +1,7 @@
 """The CUDA driver's calls, with their return codes checked, and the context that they need."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from __future__ import annotations
+
 from typing import Any
 
 from cuda.bindings import driver
@@ -44,17 +44,34 @@ class CudaContext:
     def __exit__(self, *exception: object) -> None:
         check("cuCtxPopCurrent", driver.cuCtxPopCurrent())
 
-    @contextmanager
-    def relaxed(self) -> Iterator[None]:
+    def relaxed(self) -> Relaxed:
         """As `with self`, for calls that ask about events, allocate, free or load.
 
         While any thread captures a graph, the driver refuses those and ruins the capture, unless
         their thread has said that they are no part of it.
         """
-        call = "cuThreadExchangeStreamCaptureMode"
-        before = check(call, driver.cuThreadExchangeStreamCaptureMode(RELAXED))
+        return Relaxed(self)
+
+
+class Relaxed:
+    """A class, not a generator, since every poll of an event pays for it."""
+
+    __slots__ = ("_before", "_context")
+
+    def __init__(self, context: CudaContext) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        self._context.__enter__()
+        self._before = _exchange_capture_mode(RELAXED)
+
+    def __exit__(self, *exception: object) -> None:
         try:
-            with self:
-                yield
+            _exchange_capture_mode(self._before)
         finally:
-            check(call, driver.cuThreadExchangeStreamCaptureMode(before))
+            self._context.__exit__()
+
+
+def _exchange_capture_mode(mode: Any) -> Any:
+    call = "cuThreadExchangeStreamCaptureMode"
+    return check(call, driver.cuThreadExchangeStreamCaptureMode(mode))

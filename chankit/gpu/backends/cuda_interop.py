@@ -8,11 +8,13 @@ from typing import Any
 
 from cuda.core.utils import StridedMemoryView
 
-from chankit.gpu.backends.cuda_captures import Captures
+from chankit.gpu.backends.cuda_captures import Captures, torch_is_capturing
 from chankit.gpu.backends.cuda_driver import LEGACY_STREAM, check, driver
 from chankit.gpu.backends.cuda_events import CudaMarker, EventPool, make_wait
 from chankit.gpu.backends.cuda_hand_written import HandWritten
 from chankit.gpu.backends.interface import Allocation, Backend, Marker, View
+
+_CAPTURING = "obj cannot be shared while its stream is capturing a graph"
 
 
 class CudaInterop:
@@ -40,6 +42,8 @@ class CudaInterop:
 
     def from_foreign(self, foreign: Any, stream: int) -> tuple[View, bool]:
         """Another library's array and whether it is writeable. `stream` is made to wait for it."""
+        if torch_is_capturing():  # It would draw `stream` into the capture.
+            raise BufferError(_CAPTURING)
         with self._backend:
             if hasattr(foreign, "__dlpack__"):
                 self._check_place(foreign.__dlpack_device__()[1])
@@ -62,7 +66,7 @@ class CudaInterop:
         try:
             interface = foreign.__cuda_array_interface__
         except TypeError as error:
-            error.add_note("Numba cannot export an array whose stream is from cuda.core")
+            error.add_note("Numba cannot export an array whose stream is cuda.core's; use its own")
             raise
         described = SimpleNamespace(
             __cuda_array_interface__=interface | {"version": 3, "stream": None}, owner=foreign
@@ -73,7 +77,7 @@ class CudaInterop:
         # Numba names no stream, or 0, for work on the legacy one, which ours do not follow.
         theirs = interface.get("stream") or LEGACY_STREAM
         if self._captures.on_any([theirs]):
-            raise BufferError("obj cannot be shared while its stream is capturing a graph")
+            raise BufferError(_CAPTURING)
         marker = CudaMarker(self._events, None)
         check("cuEventRecord", driver.cuEventRecord(marker.event, theirs))
         make_wait(stream, marker)

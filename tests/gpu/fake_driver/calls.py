@@ -6,20 +6,22 @@ recorded, and an asynchronous copy of pageable memory.
 
 import ctypes
 import threading
-from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from cuda.core import Stream
 from numba import cuda
 
 from chankit import Group
-from chankit.gpu import Device, discovery, get_device
+from chankit.gpu import Device, discovery, get_device, pool, transfer
 from chankit.gpu.arguments import unwrap
 from chankit.gpu.backends import cuda as backend
 from chankit.gpu.backends import cuda_events, cuda_hand_written
-from chankit.gpu.backends.cuda_driver import CudaError, check, driver
+from chankit.gpu.backends.cuda_driver import LEGACY_STREAM, CudaError, check, driver
+from chankit.gpu.backends.interface import DLPACK_PINNED
 from tests.gpu.fake_driver import emulation
+from tests.gpu.fake_driver.controls import fail_next, named
 from tests.gpu.fake_driver.emulation import library
 from tests.gpu.kernels import held, scale, warm
 from tests.gpu.test_exchange import Foreign
@@ -28,43 +30,6 @@ pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:Grid size")]
 
 BLOCKING = {"cuCtxSynchronize", "cuStreamSynchronize", "cuMemcpyHtoD", "cuMemcpyDtoH"}
 CREATING = {"cuMemAlloc", "cuMemHostAlloc", "cuEventCreate", "cuStreamCreate", "cuModuleLoadData"}
-
-
-@pytest.fixture
-def gpu():
-    return get_device("cuda")
-
-
-@pytest.fixture
-def fresh():
-    return Device(backend.CudaBackend(0))
-
-
-@pytest.fixture
-def logged(tmp_path):
-    """`with logged() as calls:` fills a list with `(name, *arguments)` as the block ends."""
-
-    @contextmanager
-    def log():
-        calls = []
-        library.fake_log_to(bytes(tmp_path / "log"))
-        try:
-            yield calls
-        finally:
-            library.fake_log_to(None)
-        for name, *numbers in map(str.split, (tmp_path / "log").read_text().splitlines()):
-            calls.append((name, *map(int, numbers)))
-
-    return log
-
-
-def named(calls, name):
-    return [call[1:] for call in calls if call[0] == name]
-
-
-def fail_next(call, code):
-    ctypes.c_int.in_dll(library, "fake_failure").value = code
-    (ctypes.c_char * 64).in_dll(library, "fake_failing").value = call.encode()
 
 
 def test_the_best_device_is_the_first_gpu(gpu):
@@ -154,11 +119,14 @@ def test_each_thread_gets_the_right_context_and_keeps_its_own(gpu):
     assert [task.result() for task in tasks] == [([2] * 4, True)] * 2
 
 
-def test_a_copy_between_gpus_stays_off_the_host(gpu, logged):
-    other = get_device("cuda:1")
+def test_a_copy_between_gpus_stays_off_the_host(fresh, logged):
+    gpu, other = fresh, Device(backend.CudaBackend(1))
     with gpu.stream() as stream, held(stream), logged() as calls:
         there = gpu.upload(np.arange(3)).to(other)
-    assert [call[-1] for call in named(calls, "cuMemcpyAsync")] == [other.current_stream().handle]
+        there.to(gpu)
+    streams = [call[-1] for call in named(calls, "cuMemcpyAsync")]
+    assert streams == [other.current_stream().handle, stream.handle]
+    assert sorted(named(calls, "cuCtxEnablePeerAccess")) == [(0, 1), (1, 0)]
     assert not named(calls, "cuMemcpyDtoHAsync")
     assert there.to_host().tolist() == [0, 1, 2]
 
@@ -181,7 +149,7 @@ def test_launch_parameters_are_numbas_byte_for_byte(gpu):
     gpu.launch(takes, (2, 3), 4, args).wait()
     ours = emulation.last_launch
     with gpu._backend:
-        takes[(2, 3), 4](cuda_hand_written._for_numba(unwrap(args, "args", [])[1]))
+        takes[(2, 3), 4](cuda_hand_written._for_numba(unwrap(args, ["arg"] * len(args), [], [])))
     assert emulation.last_launch is not ours
     assert emulation.last_launch == ours
     assert next(iter(takes.inspect_asm().values())).count(".param .") == len(ours.parameters)
@@ -267,16 +235,17 @@ def test_spare_events_are_capped(fresh, monkeypatch):
     assert len(fresh._backend.events._spares[False]) == 8
 
 
-def test_the_cuda_array_interface_names_a_stream_that_covers_pending_work(gpu, logged):
+def test_the_cuda_array_interface_is_given_only_for_finished_work(gpu):
     with gpu.stream() as producer, held(producer):
         x = gpu.upload(np.ones((2, 3), "float32"))
-        with gpu.stream() as other, logged() as calls:
-            interface = x.read_only().__cuda_array_interface__
-    assert named(calls, "cuStreamWaitEvent") == [(other.handle, int(x.ready._marker.event))]
-    assert interface["stream"] == other.handle
-    assert interface["data"] == (x._view.address, True)
+        with pytest.raises(TimeoutError), Group(timeout=0.01):
+            x.__cuda_array_interface__  # noqa: B018
+        assert gpu.upload_batch([x]) == [x]
+    interface = gpu.upload(np.full(3, 7, "uint8")).read_only().__cuda_array_interface__
+    address, read_only = interface["data"]
+    assert ctypes.string_at(address, 3) == b"\7\7\7"  # As PyTorch would, with no wait of its own.
+    assert (interface["stream"], read_only) == (None, True)
     assert cuda.as_cuda_array(x).copy_to_host().tolist() == [[1] * 3] * 2
-    assert x.__cuda_array_interface__["stream"] is None
 
 
 @pytest.mark.parametrize(("given", "waiting"), [(None, [1]), (1, [1]), (2, [2]), (-1, [])])
@@ -293,7 +262,7 @@ def test_dlpack_makes_the_consumers_stream_wait(gpu, logged, given, waiting):
 
 def test_exported_memory_is_not_reused_while_a_consumers_stream_may_read_it(fresh):
     theirs = Device(backend.CudaBackend(0))  # Stands for another library.
-    x = fresh.upload(np.ones(4))
+    x, addresses = fresh.upload(np.ones(4)), set()
     with theirs.stream() as stream, held(stream):
         copied = theirs.empty(4)
         address = x.__cuda_array_interface__["data"][0]
@@ -301,7 +270,11 @@ def test_exported_memory_is_not_reused_while_a_consumers_stream_may_read_it(fres
         with theirs._backend:
             check("", driver.cuMemcpyAsync(copied._view.address, address, 32, stream.handle))
         del x
-        fresh.zeros(4).ready.wait()
+        for _ in range(3 * pool.BUSY_BLOCKS):  # Exports make the pool fence.
+            (last := fresh.zeros(4)).__dlpack__(stream=-1)
+            addresses.add(last._view.address)
+    assert address in addresses
+    fresh.synchronize()
     stream.record().wait()
     assert copied.to_host().tolist() == [1] * 4
 
@@ -319,7 +292,8 @@ def test_a_stream_synchronises_with_what_another_library_queued_on_it(gpu):
 def test_a_foreign_array_is_wrapped_after_its_stream_and_kept_until_read(gpu, fresh):
     with fresh.stream() as producer, held(producer):
         x = fresh.upload(np.arange(6.0))
-        described = SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__, keep=x)
+        interface = x._view.interface() | {"stream": producer.handle}
+        described = SimpleNamespace(__cuda_array_interface__=interface, keep=x)
         wrapped = gpu.asarray(described)
         assert wrapped._view.address == x._view.address
         with gpu.stream():
@@ -341,3 +315,30 @@ def test_a_foreign_array_must_be_contiguous_and_on_the_device(gpu):
     for elsewhere in ("cuda:1", "cpu"):
         with pytest.raises(ValueError, match=f"not on {elsewhere}"):
             get_device(elsewhere).asarray(Foreign(x))
+
+
+def test_a_numba_array_is_wrapped_after_the_legacy_stream(gpu, logged):
+    with gpu._backend:
+        arrays = [cuda.device_array(4), cuda.device_array(4, stream=cuda.default_stream())]
+        refused = cuda.device_array(4, stream=Stream.from_handle(gpu.current_stream().handle))
+    for array in arrays:
+        with logged() as calls:
+            gpu.asarray(array)
+        event, stream = named(calls, "cuEventRecord")[0]
+        assert stream == LEGACY_STREAM
+        assert named(calls, "cuStreamWaitEvent") == [(gpu.current_stream().handle, event)]
+        assert not {call[0] for call in calls} & BLOCKING
+    with pytest.raises(TypeError, match="cuda.core's; use its own"):
+        gpu.asarray(refused)
+
+
+def test_a_tensor_that_pytorch_has_pinned_is_not_staged_again(fresh, logged):
+    host = fresh.pinned(transfer.IN_PLACE_FROM_BYTES, "uint8")
+    host[:] = 3
+    tensor = Foreign(host)
+    tensor.__dlpack_device__ = lambda: (DLPACK_PINNED, 0)
+    with logged() as calls:
+        [x] = fresh.upload_batch([tensor])
+    host[:] = 0
+    assert [call[1] for call in named(calls, "cuMemcpyHtoDAsync")] == [host.ctypes.data]
+    assert (x.to_host() == 3).all()

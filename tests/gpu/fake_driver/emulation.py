@@ -14,7 +14,7 @@ import numpy as np
 
 from chankit.gpu.backends import cuda_grid, cuda_program
 from chankit.gpu.backends.cpu_program import CpuProgram
-from chankit.gpu.backends.numba_types import as_stored
+from chankit.gpu.backends.half_arrays import HalfArray
 from tests.gpu.without_gpu import simulate
 
 library = ctypes.CDLL("libcuda.so.1")
@@ -33,7 +33,7 @@ _tickets = itertools.count(1)
 
 
 def _decode(kind, read):
-    kind = as_stored(kind)
+    kind = kind.bits if isinstance(kind, HalfArray) else kind
     name = type(kind).__name__  # Numba's CUDA target may have classes of its own.
     if "Tuple" in name:
         return tuple(_decode(item, read) for item in kind)
@@ -89,7 +89,7 @@ def _load_ours(program, function, signature, *rest, load=cuda_program.CudaProgra
         assert threads <= grid[0] * block[0]
         on_cpu.bind(shape, arguments)()
 
-    _kernels[int(program._launcher.function)] = cuda_program.parameter_types(signature), run
+    _kernels[int(program._function)] = cuda_program.parameter_types(signature), run
 
 
 def _load_numbas(kernel, bind=cuda_program.cuda.dispatcher._Kernel.bind):

@@ -3,7 +3,7 @@
  * It is as lazy as a GPU is allowed to be: work runs only when the host asks about an event that
  * follows it. So a missing wait, or a buffer reused too early, gives wrong values every time.
  * It refuses calls made without a context, and those that a capture forbids, which also ruin it.
- * It writes each call of interest to a log. With FAKE_CUDA_VICE set, it misbehaves in that way.
+ * It writes each call of interest to a log. With `fake_vice` set, it misbehaves in that way.
  */
 #include <pthread.h>
 #include <stdarg.h>
@@ -15,8 +15,8 @@
 #include <unistd.h>
 
 enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, INVALID_HANDLE = 400,
-       NOT_READY = 600, PEER_ALREADY_ENABLED = 704, CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED = 901,
-       CAPTURE_ISOLATION = 905, CAPTURE_IMPLICIT = 906, DEVICES = 2, PINNED = -1, PAGEABLE = -2 };
+       NOT_READY = 600, PEER_ALREADY_ENABLED = 704, NOT_SUPPORTED = 801, CAPTURE_UNSUPPORTED = 900,
+       CAPTURE_INVALIDATED = 901, CAPTURE_ISOLATION = 905, CAPTURE_IMPLICIT = 906, DEVICES = 2, PINNED = -1, PAGEABLE = -2 };
 enum { GLOBAL, THREAD_LOCAL, RELAXED }; /* Modes of capture. */
 enum { NONE, ACTIVE, INVALIDATED };     /* States of capture. */
 #define TOTAL_BYTES (1ul << 30)
@@ -45,7 +45,7 @@ static Stream *streams, legacy[DEVICES] = {{.device = 0}, {.device = 1}};
 static Block *blocks;
 static size_t used[DEVICES];
 static int contexts[DEVICES];
-static __thread int *stack[64], depth, thread_mode;
+static __thread int *stack[1024], depth, thread_mode; /* Ctrl-C can leave a context pushed. */
 
 /* What the tests set and read. */
 FILE *fake_log;
@@ -54,6 +54,7 @@ int fake_failure;          /* Returned by the next call of `fake_failing`. */
 char fake_failing[64];
 int fake_failures;         /* How many calls after that one fail too. */
 char fake_vice[64];
+int fake_stalls;           /* Calls that a real driver might have held up until a gate opened. */
 int fake_version = 13050, fake_major = 9; /* Of CUDA, and of the compute capability. */
 long (*fake_capture)(void *function, void **parameters, unsigned *dimensions);
 void (*fake_execute)(long launch);
@@ -189,6 +190,16 @@ static int await(Point point) {
     return fake_fault;
 }
 
+/* For a call that may wait for the whole device. */
+static void may_synchronize(void) {
+    pthread_mutex_lock(&lock);
+    for (Stream *each = streams; each; each = each->next)
+        for (Op *op = each->first; op; op = op->next)
+            if (op->kind == GATE && *(volatile uint32_t *)op->source < op->value) fake_stalls++;
+    pthread_mutex_unlock(&lock);
+}
+#define ENTER_SLOW(...) do { ENTER_UNSAFE(__VA_ARGS__); may_synchronize(); } while (0)
+
 static Point end_of(Stream *stream) { return (Point){stream, stream->queued}; }
 
 static Stream *new_stream(void) {
@@ -219,6 +230,8 @@ int cuStreamCreate(Stream **made, unsigned flags) {
 int cuStreamGetCtx(Stream *stream, int **context) { *context = &contexts[resolve(stream)->device]; return OK; }
 int cuStreamSynchronize(Stream *stream) { ENTER_UNSAFE("%ld", L(stream)); return await(end_of(resolve(stream))); }
 int cuCtxSynchronize(void) { ENTER("%s", ""); return conflict() ?: await(end_of_context()); }
+int cuLaunchHostFunc(void) { return NOT_SUPPORTED; } /* A callback stalls its stream, and can deadlock on the GIL. */
+int cuStreamAddCallback(void) { return NOT_SUPPORTED; }
 int cuStreamWaitValue32(Stream *stream, void *word, uint32_t value, unsigned flags) {
     return enqueue(stream, (Op){GATE, .source = word, .value = value});
 }
@@ -325,6 +338,7 @@ static int copy_now(void *target, void *source, size_t size) {
 int cuMemcpyHtoDAsync(void *target, void *source, size_t size, Stream *stream) { ENTER_COPY; return copy(target, source, size, stream, 0, 1); }
 int cuMemcpyDtoHAsync(void *target, void *source, size_t size, Stream *stream) { ENTER_COPY; return copy(target, source, size, stream, 1, 0); }
 int cuMemcpyAsync(void *target, void *source, size_t size, Stream *stream) { ENTER_COPY; return copy(target, source, size, stream, 0, 0); }
+int cuMemcpyDtoDAsync(void *target, void *source, size_t size, Stream *stream) { ENTER_COPY; return copy(target, source, size, stream, 0, 0); }
 int cuMemcpyHtoD(void *target, void *source, size_t size) { ENTER("%zu", size); return copy_now(target, source, size); }
 int cuMemcpyDtoH(void *target, void *source, size_t size) { ENTER("%zu", size); return copy_now(target, source, size); }
 int cuMemsetD8Async(void *target, unsigned char byte, size_t size, Stream *stream) {
@@ -333,9 +347,9 @@ int cuMemsetD8Async(void *target, unsigned char byte, size_t size, Stream *strea
     return find(target, size).place < 0 ? INVALID_VALUE : enqueue(stream, (Op){FILL, target, (void *)L(byte), size});
 }
 int cuMemAlloc(void **address, size_t size) { ENTER_UNSAFE("%zu", size); return allocate(address, size, CURRENT); }
-int cuMemHostAlloc(void **address, size_t size, unsigned flags) { ENTER_UNSAFE("%zu %u", size, flags); return allocate(address, size, PINNED); }
-int cuMemFree(void *address) { ENTER_UNSAFE("%ld", L(address)); return release(address, CURRENT); }
-int cuMemFreeHost(void *address) { ENTER_UNSAFE("%ld", L(address)); return release(address, PINNED); }
+int cuMemHostAlloc(void **address, size_t size, unsigned flags) { ENTER_SLOW("%zu %u", size, flags); return allocate(address, size, PINNED); }
+int cuMemFree(void *address) { ENTER_SLOW("%ld", L(address)); return release(address, CURRENT); }
+int cuMemFreeHost(void *address) { ENTER_SLOW("%ld", L(address)); return release(address, PINNED); }
 int cuMemGetInfo(size_t *available, size_t *total) { *available = (*total = TOTAL_BYTES) - used[CURRENT]; return OK; }
 int cuMemGetAddressRange(char **start, size_t *size, void *address) {
     Block block = find(address, 1);
@@ -359,7 +373,7 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **results, void
 /* Kernels. A function is its name, and the test's Python gives it meaning. */
 
 int cuModuleLoadData(void **module, const char *image) {
-    ENTER_UNSAFE("%s", "");
+    ENTER_SLOW("%s", "");
     *module = malloc(1);
     return memcmp(image, "\177ELF", 4) ? INVALID_VALUE : OK;
 }
@@ -389,10 +403,7 @@ int cuLaunchKernelEx(Config *config, char *function, void **parameters) {
 
 /* Devices and contexts. */
 
-int cuInit(unsigned flags) {
-    if (getenv("FAKE_CUDA_VICE")) snprintf(fake_vice, sizeof fake_vice, "%s", getenv("FAKE_CUDA_VICE"));
-    return getenv("FAKE_CUDA_INIT") ? atoi(getenv("FAKE_CUDA_INIT")) : OK;
-}
+int cuInit(unsigned flags) { return getenv("FAKE_CUDA_INIT") ? atoi(getenv("FAKE_CUDA_INIT")) : OK; }
 int cuDriverGetVersion(int *version) { *version = fake_version; return OK; }
 int cuGetErrorName(int code, const char **name) { *name = "CUDA_ERROR_OF_THE_FAKE"; return OK; }
 int cuGetErrorString(int code, const char **text) { return cuGetErrorName(code, text); }
@@ -411,7 +422,7 @@ int cuCtxEnablePeerAccess(int *peer, unsigned flags) {
     return enabled[CURRENT][peer - contexts]++ ? PEER_ALREADY_ENABLED : OK;
 }
 int cuDevicePrimaryCtxRetain(int **context, int device) { *context = &contexts[device]; return OK; }
-int cuCtxPushCurrent(int *context) { stack[depth++] = context; return OK; }
+int cuCtxPushCurrent(int *context) { return depth == 1024 ? OUT_OF_MEMORY : (stack[depth++] = context, OK); }
 int cuCtxGetCurrent(int **context) { *context = depth ? stack[depth - 1] : NULL; return OK; }
 int cuCtxPopCurrent(int **context) {
     if (context) cuCtxGetCurrent(context);
