@@ -7,6 +7,7 @@ import importlib.util
 import sys
 import warnings
 from collections import deque
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -241,10 +242,11 @@ def overlap(nbytes=64 << 20, batches=32):
     yield ratio(work, "a plain Numba loop", seconds["plain"], ours, at_least=2)
 
 
-def launches(count=400):
+def launches(count=400, timed=nullcontext, where=None):
     """Host time to queue a small kernel, beside Numba's `kernel[grid, block, stream](...)`.
 
-    Both write an existing array on a stream of their own; the wait for it is not timed.
+    All write an existing array on a stream of their own. The launches are timed inside `timed()`;
+    one more, into zeros, is then waited for and checked.
     """
     if (device := gpu_or_none("host time per launch")) is None:
         return
@@ -253,20 +255,31 @@ def launches(count=400):
     their_x, their_out, stream = cuda.to_device(host), cuda.device_array_like(host), cuda.stream()
     by_hand = cuda.jit(scale_by_hand)
 
-    def ours():
-        for _ in range(count):
-            scale(x, TWO, out=out)
-        return out.to_host
+    def repeat(launch, fetch):
+        with timed():
+            for _ in range(count):
+                launch()
+        return launch, fetch
 
-    def theirs():
-        for _ in range(count):
-            by_hand[1, 32, stream](their_out, their_x, TWO)
-        return lambda: (stream.synchronize(), their_out.copy_to_host())[1]
+    def check(contender):
+        launch, fetch = contender
+        out.copy_from(0 * host)
+        their_out.copy_to_device(0 * host)
+        launch()
+        stream.synchronize()
+        return (fetch() == 2).all()
 
-    seconds = interleave({"chankit": ours, "Numba": theirs}, lambda fetch: (fetch() == 2).all(), 15)
-    note = f"{np.median(seconds['chankit']) / count * 1e6:.1f} us each"
-    work = f"host time per launch on {device}"
-    yield ratio(work, "Numba's launch", seconds["Numba"], seconds["chankit"], at_least=1, note=note)
+    calls = {
+        "a kernel with out=": (lambda: scale(x, TWO, out=out), out.to_host),
+        "device.launch": (lambda: device.launch(by_hand, 1, 32, out, x, TWO), out.to_host),
+        "Numba": (lambda: by_hand[1, 32, stream](their_out, their_x, TWO), their_out.copy_to_host),
+    }
+    seconds = interleave({name: partial(repeat, *each) for name, each in calls.items()}, check, 15)
+    for name, target in (("a kernel with out=", 3), ("device.launch", 1)):
+        ours, theirs = seconds[name], seconds["Numba"]
+        note = "{:.1f} against {:.1f} us".format(*np.median([ours, theirs], 1) / count * 1e6)
+        work = f"host time of {name}, on {where or device}"
+        yield ratio(work, "Numba's launch", theirs, ours, at_least=target, note=note)
 
 
 if __name__ == "__main__":

@@ -2,38 +2,67 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from chankit.gpu import exchange
 from chankit.gpu.array import DeviceArray
-from chankit.gpu.backends.interface import Kind
-from chankit.gpu.programs import NUMBERS, is_computable
+from chankit.gpu.backends.interface import NUMBERS, Kind, View
+from chankit.gpu.programs import is_computable
 from chankit.gpu.ragged import Ragged
 
-_NUMBERS = NUMBERS | {bool: "?", float: "d", complex: "D"}
+_FIXED_WIDTH = frozenset(NUMBERS) - {int}
 
 
-def unwrap(value: Any, name: str, arrays: list[DeviceArray]) -> tuple[Kind, Any]:
-    """The kind of `value`, and what a back end takes for it. Its arrays are added to `arrays`."""
-    if type(value) is DeviceArray:
-        view = value._view
-        if not is_computable(view.dtype):
-            raise TypeError(f"{name} holds {view.dtype}, which kernels cannot compute with")
-        arrays.append(value)
-        return view.kind, view
-    if kind := _NUMBERS.get(type(value)):
-        return kind, value
+def unwrap(
+    args: Sequence[Any], names: Sequence[str], forms: list[Hashable], arrays: list[DeviceArray]
+) -> tuple[Any, ...]:
+    """What a back end takes for `args`. Every launch runs this, so it does no more than it must.
+
+    Their arrays are added to `arrays`, and their types, dtypes and shapes to `forms`.
+    """
+    values: list[Any] = []
+    for arg in args:
+        if type(arg) is DeviceArray:
+            arrays.append(arg)
+            arg = arg._view
+            forms += (arg.dtype, arg.shape)
+        elif type(arg) in _FIXED_WIDTH:
+            forms.append(type(arg))
+        elif isinstance(arg, tuple):
+            forms.append(len(arg))
+            arg = unwrap(arg, _item_names(names[len(values)], arg), forms, arrays)
+        else:
+            arg = _as_number(arg, names[len(values)])
+            forms.append(type(arg))
+        values.append(arg)
+    return tuple(values)
+
+
+def kind_of(value: Any, name: str) -> Kind:
+    """The kind of something that `unwrap` has given."""
+    if type(value) is tuple:
+        return tuple(map(kind_of, value, _item_names(name, value)))
+    if type(value) is not View:
+        return NUMBERS[type(value)]
+    if not is_computable(value.dtype):
+        raise TypeError(f"{name} holds {value.dtype}, which kernels cannot compute with")
+    return value.kind
+
+
+def _item_names(name: str, items: tuple[Any, ...]) -> list[str]:
+    return [f"{name}[{at}]" for at in range(len(items))]
+
+
+def _as_number(value: Any, name: str) -> int | np.float32:
     if isinstance(value, int):
         if not -(1 << 63) <= value < 1 << 63:
             raise OverflowError(f"{name} does not fit in an int64")
-        return "q", int(value)
-    if isinstance(value, tuple):
-        items = [unwrap(item, f"{name}[{at}]", arrays) for at, item in enumerate(value)]
-        return tuple(kind for kind, _ in items), tuple(item for _, item in items)
+        return int(value)
     if isinstance(value, np.generic) and is_computable(value.dtype):
-        return "f", np.float32(value)  # A half, as if it were loaded from an array.
+        return np.float32(value)  # A half, as if it were loaded from an array.
     if isinstance(value, Ragged):
         raise TypeError(f"{name} is a Ragged; pass its values and offsets")
     if isinstance(value, np.ndarray):

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import re
 import sys
 import threading
 import warnings
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from chankit.gpu.backends.cpu import CpuBackend
 from chankit.gpu.backends.interface import Backend
 from chankit.gpu.device import Device
+
+CUDA_PACKAGES = ("numba-cuda", "cuda-core", "cuda-bindings")
 
 _NAME = re.compile(r"(cpu|cuda)(?::([0-9]{1,4}))?")
 _NO_GPU_CODES = (34, 100)  # The toolkit's stub of a driver, and a driver that sees no device.
@@ -84,13 +88,33 @@ def _open(kind: str, number: int) -> Backend:
     try:
         from chankit.gpu.backends.cuda import CudaBackend
     except ImportError as error:
-        raise RuntimeError(
-            f"cuda:{number} is present, but needs `pip install 'chankit[cuda]'` ({error})"
-        ) from error
+        raise RuntimeError(f"cuda:{number} is present, but {_remedy()} ({error})") from error
     try:
         return CudaBackend(number)
     except (RuntimeError, MemoryError) as error:
         raise RuntimeError(f"cuda:{number} is present, but cannot be used: {error}") from error
+
+
+def _remedy() -> str:
+    """For CUDA's packages, which do not import. pip lets their versions disagree."""
+    versions = installed_versions(CUDA_PACKAGES)
+    if len(versions) < len(CUDA_PACKAGES):
+        return "needs `pip install 'chankit[cuda]'`"
+    return (
+        f"{', '.join(f'{name} {version}' for name, version in versions.items())} do not import "
+        f"together; run `pip install --upgrade {' '.join(CUDA_PACKAGES)}`, or, if another package "
+        "pins cuda-bindings, install an older cuda-core"
+    )
+
+
+def installed_versions(packages: Iterable[str]) -> dict[str, str]:
+    from importlib import metadata
+
+    versions = {}
+    for package in packages:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
 
 
 def _count_gpus() -> int:

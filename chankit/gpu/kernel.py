@@ -7,12 +7,13 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Hashable
+from operator import methodcaller
 from typing import Any, NamedTuple, overload
 
 from chankit.channels import ArraySpec
-from chankit.gpu.arguments import apart_from, overlaps, unwrap
+from chankit.gpu.arguments import apart_from, kind_of, overlaps, unwrap
 from chankit.gpu.array import DeviceArray
-from chankit.gpu.backends.interface import Backend, Kind, Program, Shape, Signature
+from chankit.gpu.backends.interface import Backend, Program, Queue, Shape, Signature
 from chankit.gpu.discovery import get_device
 from chankit.gpu.engine import Engine
 from chankit.gpu.programs import Programs, program_for
@@ -22,12 +23,17 @@ from chankit.gpu.stream import entered_stream
 MOST_PLANS = 256  # For each kernel.
 
 
+# Where a call's `out` comes from: the caller, a spec, or the first array for want of either.
+GIVEN, SPECIFIED, UNCHOSEN = range(3)
+
+
 class Plan(NamedTuple):
     """How to run a call, found once for all calls with its dtypes and shapes."""
 
     program: Program
     shape: Shape
-    flattened: tuple[bool, ...] | None
+    flattened: tuple[bool, ...] | None  # For `out` and each argument.
+    outputs: int
 
 
 class Kernel:
@@ -52,6 +58,7 @@ class Kernel:
         self.__signature__ = inspect.Signature(parameters[2:])
         self._shapes = ShapeRules(function, [p.name for p in parameters[1:]], out, over)
         self._names = [parameter.name for parameter in parameters[2:]]
+        self._labels = ["out", *self._names]
         self._programs: Programs = {}
         self._plans: dict[Hashable, Plan] = {}
         self._unnarrowed: set[Program] = set()
@@ -63,11 +70,15 @@ class Kernel:
 
         `out` is an array to write, or a tuple of them; an `ArraySpec` asks for a new one.
         """
-        return self._call(self._bind(args, keywords), out, None)
+        if keywords or len(args) != len(self._names):
+            args = self._bind(args, keywords)
+        if type(out) is DeviceArray or not (out is None or is_specs(out)):
+            return self._queue(args, out, GIVEN, self._shapes.out and self._shapes.declared(args))
+        return self._make(args, out, None)
 
     def reusing(self, spare: DeviceArray, *args: Any) -> Any:
         """As a call, but the result is `spare`, if the kernel is `inplace` and that fits."""
-        return self._call(self._bind(args, {}), None, spare if self.inplace else None)
+        return self._make(self._bind(args, {}), None, spare if self.inplace else None)
 
     def output_specs(self, *args: Any) -> Specs:
         """What a call would return. Anything with `shape` and `dtype` can stand for an array."""
@@ -85,95 +96,101 @@ class Kernel:
             return str(self.__qualname__)
         return Kernel, (self.function, self._shapes.out, self.over, self.inplace)
 
-    def _call(self, args: tuple[Any, ...], out: Any, spare: DeviceArray | None) -> Any:
+    def _make(self, args: tuple[Any, ...], specs: Specs | None, spare: DeviceArray | None) -> Any:
+        """Queue a call that was given no array to write."""
         inputs: list[DeviceArray] = []
-        outputs: list[DeviceArray] = []
-        kinds, values = self._unwrap(args, inputs)
-        chosen = out is not None or self._shapes.out is not None
-        given = out is not None and not is_specs(out)
-        declared = self._shapes.declared(args) if given or out is None else out
-        if given:
-            out_kind, out_value = unwrap(out, "out", outputs)
-            for array in outputs:
-                array._check_writeable("out")
-        engine = self._engine_for(inputs + outputs, args, out)
-        stream = engine.current_stream()
-        if not given:
-            layouts = self._shapes.layouts(declared, args)
-            if spare is not None and _fits(spare, layouts, engine):
-                made = [spare]
-            else:
-                made = [DeviceArray._new(engine, shape, dtype, stream) for shape, dtype in layouts]
-            out = tuple(made) if isinstance(declared, tuple) else made[0]
-            out_kind, out_value = unwrap(out, "out", outputs)
+        unwrap(args, self._names, [], inputs)
+        if inputs:
+            engine = inputs[0]._engine
+        else:
+            engine = get_device(entered.device if (entered := entered_stream()) else None)._engine
+        specs = specs or self._shapes.declared(args)
+        stream, layouts = engine.current_stream(), self._shapes.layouts(specs, args)
+        if spare is not None and _fits(spare, layouts, engine):
+            made = [spare]
+        else:
+            made = [DeviceArray._new(engine, shape, dtype, stream) for shape, dtype in layouts]
+        out = tuple(made) if isinstance(specs, tuple) else made[0]
+        return self._queue(args, out, UNCHOSEN if specs is None else SPECIFIED, None)
 
-        over = self._shapes.over(args)
-        shapes = [array._view.shape for array in inputs + outputs]
-        key = (engine.backend.target, chosen, given, declared, over, out_kind, *kinds, *shapes)
-        if (plan := self._plans.get(key)) is None:
-            if given:
+    def _queue(self, args: tuple[Any, ...], out: Any, source: int, declared: Specs | None) -> Any:
+        arrays: list[DeviceArray] = []  # The outputs, and then the inputs.
+        over = None if self.over is None else self._shapes.over(args)
+        forms: list[Hashable] = [source, declared, over]
+        values = unwrap((out, *args), self._labels, forms, arrays)
+        if not arrays:
+            self._shapes.check_out(out, declared, args)
+        engine, memories = arrays[0]._engine, []
+        for array in arrays:
+            if array._engine is not engine:
+                raise self._mixed_devices(args, out)
+            memories.append(array._memory)
+        stream = engine.current_stream()
+
+        forms.append(engine.backend.target)
+        if (plan := self._plans.get(key := tuple(forms))) is None:
+            if source == GIVEN:
                 self._shapes.check_out(out, declared, args)
-            shape = self._shapes.domain(over, args, out, outputs)
-            plan = self._plan(engine.backend, shape, args, out, chosen)
+            plan = self._plan(engine.backend, over, args, out, values, source)
             if len(self._plans) >= MOST_PLANS:
                 self._plans.clear()
             self._plans[key] = plan
+        program, shape, flattened, count = plan
 
-        if (given or spare is not None) and overlaps(inputs, outputs, self.inplace):
-            inputs = []
-            _, values = self._unwrap(apart_from(outputs, args, self.inplace), inputs)
-        if plan.flattened:
-            out_value, *values = map(_flat_view, (out_value, *values), plan.flattened)
-
-        def work(queue: Any) -> None:
-            if over is not None and not given:
-                for array in outputs:
-                    queue.zero(array._view)
-            if 0 not in plan.shape:
-                queue.launch(plan.program, plan.shape, out_value, tuple(values))
-
-        reads = [array._memory for array in inputs]
-        stream._submit(self.__name__, work, reads, [array._memory for array in outputs])
+        outputs = arrays[:count]
+        for array in outputs:
+            if not array._writeable:
+                raise ValueError("out is read-only")
+        if overlaps(arrays[count:], outputs, self.inplace):
+            apart, arrays = apart_from(outputs, args, self.inplace), []
+            values = unwrap((out, *apart), self._labels, [], arrays)
+            memories = [array._memory for array in arrays]
+        if flattened:
+            values = tuple(map(_flat_view, values, flattened))
+        work: Callable[[Queue], None]
+        work = _idle if 0 in shape else methodcaller("launch", program, shape, values[0], values[1:])
+        if over is not None and source != GIVEN:
+            work = functools.partial(_from_zero, outputs, work)
+        stream._submit(self.__name__, work, memories[count:], memories[:count])
         return out
 
-    def _unwrap(
-        self, args: tuple[Any, ...], arrays: list[DeviceArray]
-    ) -> tuple[list[Kind], list[Any]]:
-        kinds, values = [], []
-        for name, arg in zip(self._names, args, strict=True):
-            kind, value = unwrap(arg, name, arrays)
-            kinds.append(kind)
-            values.append(value)
-        return kinds, values
-
-    def _engine_for(self, arrays: list[DeviceArray], args: tuple[Any, ...], out: Any) -> Engine:
-        if not arrays:
-            return get_device(entered.device if (entered := entered_stream()) else None)._engine
-        engine = arrays[0]._engine
-        for array in arrays:
-            if array._engine is not engine:
-                named = zip((*self._names, "out"), (*args, out), strict=True)
-                name = next(name for name, arg in named if _holds(arg, array))
-                raise ValueError(
-                    f"{name} is on {array.device.name}, but earlier arrays are on {engine.name}"
-                )
-        return engine
+    def _mixed_devices(self, args: tuple[Any, ...], out: Any) -> ValueError:
+        arrays: list[DeviceArray] = []
+        for name, arg in zip((*self._names, "out"), (*args, out), strict=True):
+            unwrap((arg,), (name,), [], arrays)
+            if strays := [each for each in arrays if each._engine is not arrays[0]._engine]:
+                break
+        return ValueError(
+            f"{name} is on {strays[0].device.name}, "
+            f"but earlier arrays are on {arrays[0].device.name}"
+        )
 
     def _plan(
-        self, backend: Backend, shape: Shape, args: tuple[Any, ...], out: Any, chosen: bool
+        self,
+        backend: Backend,
+        over: Shape | None,
+        args: tuple[Any, ...],
+        out: Any,
+        values: tuple[Any, ...],
+        source: int,
     ) -> Plan:
-        outputs: list[DeviceArray] = []
-        kinds = [unwrap(out, "out", outputs)[0], *self._unwrap(args, [])[0]]
+        outputs = out if isinstance(out, tuple) else (out,)
+        kinds = list(map(kind_of, values[1:], self._names))
+        kinds.insert(0, kind_of(values[0], "out"))
+        shape = self._shapes.domain(over, args, out, outputs)
         fills_out = all(array.shape == shape for array in outputs)
         if flattened := self._shapes.flattened(shape, args, out):
-            shape, kinds = (math.prod(shape),), list(map(_flat_kind, kinds, flattened))
+            shape, values = (math.prod(shape),), tuple(map(_flat_view, values, flattened))
+            kinds = list(map(kind_of, values, self._labels))
             fills_out &= flattened[0]
         signature = Signature(len(shape), kinds[0], tuple(kinds[1:]), fills_out)
         program = program_for(self.function, self._programs, backend, signature)
-        if not chosen:
+        if source == UNCHOSEN:
             self._check_stores(program, outputs[0])
             program = program.for_unchosen_out()
-        return Plan(program, shape, flattened)
+        if fixed := program.fixed_to(shape, values):
+            return Plan(fixed, shape, None, len(outputs))
+        return Plan(program, shape, flattened, len(outputs))
 
     def _bind(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
         if len(args) == len(self._names) and not keywords:
@@ -235,17 +252,17 @@ def _fits(spare: DeviceArray, layouts: list[tuple[Shape, Any]], engine: Engine) 
     return layouts == [(spare.shape, spare.dtype)]
 
 
-def _holds(arg: Any, array: DeviceArray) -> bool:
-    return arg is array or (isinstance(arg, tuple) and any(_holds(item, array) for item in arg))
+def _idle(queue: Queue) -> None:
+    pass
+
+
+def _from_zero(outputs: list[DeviceArray], work: Callable[[Queue], None], queue: Queue) -> None:
+    for array in outputs:
+        queue.zero(array._view)
+    work(queue)
 
 
 def _flat_view(value: Any, flatten: bool) -> Any:
     if not flatten:
         return value
     return tuple([view.flat() for view in value]) if type(value) is tuple else value.flat()
-
-
-def _flat_kind(kind: Kind, flatten: bool) -> Kind:
-    if not flatten:
-        return kind
-    return f"{kind[0]}1" if isinstance(kind, str) else tuple(f"{each[0]}1" for each in kind)

@@ -9,12 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from chankit._core.arrays import is_bfloat16
-from chankit.gpu.backends.interface import Backend, Program, Signature
+from chankit.gpu.backends.interface import NUMBERS, Backend, Program, Signature
 
 Programs: TypeAlias = dict[tuple[Hashable, Signature], Program]
-
-# The numbers that both back ends compute with, by NumPy's character for each.
-NUMBERS: dict[type, str] = {np.dtype(char).type: char for char in "?bhilqBHILQfdFD"}
 
 # What to do about some of Numba's complaints.
 _ADVICE = {

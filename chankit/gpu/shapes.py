@@ -97,7 +97,7 @@ class ShapeRules:
         return array.shape
 
     def domain(
-        self, over: Shape | None, args: tuple[Any, ...], out: Any, outputs: list[DeviceArray]
+        self, over: Shape | None, args: tuple[Any, ...], out: Any, outputs: Sequence[DeviceArray]
     ) -> Shape:
         """The shape to run over, which every array that is always indexed by `i` must cover."""
         shape = outputs[0].shape if over is None else over

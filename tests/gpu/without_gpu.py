@@ -80,8 +80,14 @@ def run_as_cuda(kernel, *args, **keywords):
     return map_leaves(lambda array: array.to_host(), result)
 
 
+def build_for_sm_90(kernel, *args):
+    """The program that this call would run, with its `ptx` and `cubin`. Nothing runs."""
+    with mock.patch.object(SimulatedProgram, "bind", autospec=True) as bind:
+        kernel(*simulated.upload_batch(args)).ready.wait()
+    return bind.call_args.args[0]
+
+
 def last_ptx(kernel):
     """The PTX of the last form of `kernel` that was built for `simulated`."""
-    return [each.ptx for each in kernel._programs.values() if isinstance(each, SimulatedProgram)][
-        -1
-    ]
+    built = [each for each in kernel._programs.values() if isinstance(each, SimulatedProgram)]
+    return built[-1].ptx

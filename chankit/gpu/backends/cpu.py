@@ -5,6 +5,8 @@ A queue holds a thread only while it has work that can run, so streams cost no t
 
 from __future__ import annotations
 
+import os
+import platform
 import threading
 import time
 from collections import deque
@@ -137,6 +139,7 @@ class CpuBackend(Backend):
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.hardware = f"{platform.machine()}, {os.cpu_count()} cores"
 
     def allocate(self, nbytes: int, pinned: bool) -> Allocation:
         padded = np.empty(nbytes + ALIGNMENT, np.uint8)

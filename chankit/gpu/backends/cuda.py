@@ -82,6 +82,8 @@ class CudaBackend(Backend):
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         self._capability = (major, minor)
         _check_toolkit(self._capability)
+        model = check("cuDeviceGetName", driver.cuDeviceGetName(256, device)).partition(b"\0")[0]
+        self.hardware = f"{model.decode(errors='replace')}, compute capability {major}.{minor}"
         self.cache_limit = check("cuDeviceTotalMem", driver.cuDeviceTotalMem(device)) // 2
         self._context = CudaContext(self.name, device)
         self.events = EventPool(self._context)

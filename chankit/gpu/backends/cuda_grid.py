@@ -8,6 +8,7 @@ threads numbered below 2**31, and a larger shape is cut into pieces, each with a
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -30,6 +31,12 @@ class Piece(NamedTuple):
     origin: Shape
     divisors: tuple[tuple[int, int, int], ...]  # For each axis but the first: see `divisor`.
 
+    def parameters(self) -> list[int]:
+        return [self.threads, *self.origin, *itertools.chain(*self.divisors)]
+
+    def configuration(self) -> tuple[int, ...]:
+        return -(-self.threads // BLOCK_THREADS), 1, 1, BLOCK_THREADS, 1, 1, 0
+
 
 def piece_types(ndim: int) -> tuple[Any, ...]:
     divisor_type = types.UniTuple(types.uint32, 3)
@@ -37,7 +44,9 @@ def piece_types(ndim: int) -> tuple[Any, ...]:
 
 
 def pieces(shape: Shape, origin: Shape = ()) -> Iterator[Piece]:
-    """Boxes that cover the part of `shape`, which is not empty, whose indices begin with `origin`."""
+    """Boxes that cover the part of `shape` whose indices begin with `origin`."""
+    if 0 in shape:
+        return
     length, *inner = shape[len(origin) :] or (1,)
     if (row := math.prod(inner)) > MOST_THREADS:
         for position in range(length):

@@ -6,32 +6,35 @@ Numba launches those that need more: a debug build, a cooperative grid, or conve
 
 from __future__ import annotations
 
-import contextlib
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from cuda.core import Stream as CoreStream
 from numba import cuda
 
-from chankit.gpu.backends.cuda_driver import driver
-from chankit.gpu.backends.cuda_launcher import Launcher, flatten
-from chankit.gpu.backends.cuda_linking import explaining_versions
-from chankit.gpu.backends.interface import Backend, Kind, View
+from chankit.gpu.backends.cuda_driver import CudaContext, driver
+from chankit.gpu.backends.cuda_launcher import Configuration, Launcher
+from chankit.gpu.backends.cuda_linking import note_if_too_new
+from chankit.gpu.backends.interface import Kind, View
 
-Dimensions = int | Sequence[int]
+MOST_LAUNCHERS = 256  # For each kernel.
 
 
 class HandWritten:
     """The hand-written kernels of one device."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._launchers: WeakKeyDictionary[Any, dict[Kind, Launcher | None]] = WeakKeyDictionary()
+    def __init__(self, context: CudaContext) -> None:
+        self._context = context
+        self._known: WeakKeyDictionary[Any, _Known] = WeakKeyDictionary()
 
     def work(
-        self, kernel: Any, grid: Dimensions, block: Dimensions, shared: int, kinds: Kind, args: Any
+        self,
+        kernel: Any,
+        configuration: Configuration,
+        args: tuple[Any, ...],
+        kinds: Kind,
+        forms: Hashable,
     ) -> Callable[[Any], object]:
         """Compile `kernel` if need be, and return what launches it on a queue.
 
@@ -40,47 +43,53 @@ class HandWritten:
         """
         if not isinstance(kernel, cuda.dispatcher.CUDADispatcher):
             raise TypeError(f"kernel must be made by @cuda.jit, not {kernel!r}")
-        grid, block = _three(grid, "grid"), _three(block, "block")
-        if operator.index(shared) < 0:
-            raise ValueError(f"shared_bytes must not be negative, got {shared}")
-        launchers = self._launchers.setdefault(kernel, {})
-        if kinds not in launchers:
-            launchers[kinds] = self._load(kernel, kinds, args)
-        if launcher := launchers[kinds]:
-            configuration, values = (*grid, *block, shared), flatten(args, [])
-            return lambda queue: launcher.launch(queue.stream, configuration, values)
-        with self._backend:
-            args = _for_numba(args)
-        # Not `kernel[...]`, which would keep the streams of its last 128 configurations.
-        configure = cuda.dispatcher._LaunchConfiguration
-        return lambda queue: configure(
-            kernel, grid, block, CoreStream.from_handle(queue.handle), shared
-        )(*args)
+        if (known := self._known.get(kernel)) is None:
+            known = self._known[kernel] = _Known({}, {})
+        if kinds not in known.functions:
+            known.functions[kinds] = self._load(kernel, args)
+        if (function := known.functions[kinds]) is None:
+            return self._by_numba(kernel, configuration, args)
+        if (launcher := known.launchers.get(forms)) is None:
+            if len(known.launchers) >= MOST_LAUNCHERS:
+                known.launchers.clear()
+            launcher = known.launchers[forms] = Launcher(function, (), args)
+        return lambda queue: launcher.launch(queue.stream, configuration, args)
 
-    def _load(self, kernel: Any, kinds: Kind, args: Any) -> Launcher | None:
-        with self._backend, explaining_versions():
+    def _load(self, kernel: Any, args: tuple[Any, ...]) -> Any:
+        """The loaded function, or `None` if Numba must launch it."""
+        with self._context.relaxed():
             signature = tuple(map(kernel.typeof_pyval, _for_numba(args)))
             if kernel._can_compile and signature not in kernel.overloads:
-                with contextlib.suppress(RuntimeError):  # It needs the grid, so the launch must.
+                try:
                     kernel.compile(signature)
+                except Exception as error:
+                    if note_if_too_new(error) or not isinstance(error, RuntimeError):
+                        raise
+                    return None  # It needs the grid, so the launch must compile it.
             built = kernel.overloads.get(signature)
             if built is None or built.debug or built.cooperative or built.extensions:
                 return None
             if built.launch_config_sensitive:
                 return None
             built.bind()  # It may have been compiled while another GPU was current.
-            return Launcher(driver.CUfunction(int(built.library.get_cufunc().handle)), kinds)
+            return driver.CUfunction(int(built.library.get_cufunc().handle))
+
+    def _by_numba(
+        self, kernel: Any, configuration: Configuration, args: tuple[Any, ...]
+    ) -> Callable[[Any], object]:
+        grid, block, shared_bytes = configuration[:3], configuration[3:6], configuration[6]
+        with self._context:
+            args = _for_numba(args)
+        # Not `kernel[...]`, which would keep the streams of its last 128 configurations.
+        configure = cuda.dispatcher._LaunchConfiguration
+        return lambda queue: configure(
+            kernel, grid, block, CoreStream.from_handle(queue.handle), shared_bytes
+        )(*args)
 
 
-def _three(dimensions: Dimensions, name: str) -> tuple[int, ...]:
-    given = dimensions if isinstance(dimensions, tuple | list | Sequence) else (dimensions,)
-    try:
-        lengths = tuple(map(operator.index, given))
-    except TypeError:
-        raise TypeError(f"{name} must be integers, got {dimensions!r}") from None
-    if not 1 <= len(lengths) <= 3 or min(lengths) < 1:
-        raise ValueError(f"{name} must be one to three positive integers, got {dimensions!r}")
-    return (*lengths, 1, 1)[:3]
+class _Known(NamedTuple):
+    functions: dict[Kind, Any]
+    launchers: dict[Hashable, Launcher]
 
 
 def _for_numba(value: Any) -> Any:

@@ -6,71 +6,73 @@ layout is not promised to be stable, so a test compares the two byte for byte.
 
 from __future__ import annotations
 
-import ctypes
-import functools
+import array
+import itertools
 import struct
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from chankit.gpu.backends.cuda_driver import check, driver
-from chankit.gpu.backends.interface import Kind, Shape, View
+from chankit.gpu.backends.interface import NUMBERS, View
 
-_COMPLEX = (complex, np.complex64)
+Configuration: TypeAlias = tuple[int, ...]  # Three lengths of the grid, three of a block, and the shared bytes.
+
+_COMPLEX = {complex: "dd", np.complex128: "dd", np.complex64: "ff"}
 
 
 class Launcher:
-    """Launches one loaded function. The device's lock guards its buffer of parameters."""
+    """Launches a loaded function on `constants`, and then arguments shaped like `example`.
 
-    def __init__(self, function: Any, kinds: Kind) -> None:
-        self.function = function
-        codes = _struct_codes(kinds)
-        self._layout = struct.Struct(codes)
-        self._values = ctypes.create_string_buffer(self._layout.size)
-        offsets = [
-            struct.calcsize(codes[: at + 1]) - struct.calcsize(code)
-            for at, code in enumerate(codes)
-        ]
-        base = ctypes.addressof(self._values)
-        self._pointers = (ctypes.c_void_p * len(codes))(*(base + offset for offset in offsets))
-        self._address = ctypes.addressof(self._pointers)
+    Each parameter has a word of its own, so whatever its width an integer that is not negative can
+    be stored as a whole word. Addresses and numbers come first, and a launch writes only those.
+    The device's lock guards them.
+    """
 
-    def launch(self, stream: Any, configuration: tuple[int, ...], values: list[Any]) -> None:
-        """`configuration` is three lengths of the grid, three of a block, and the shared bytes."""
-        self._layout.pack_into(self._values, 0, *values)
-        launched = driver.cuLaunchKernel(self.function, *configuration, stream, self._address, 0)
-        check("cuLaunchKernel", launched)
+    def __init__(self, function: Any, constants: Sequence[int], example: tuple[Any, ...]) -> None:
+        parameters = [*constants, *_parameters(example)]
+        codes = [each for each in parameters if isinstance(each, str)]
+        fixed = [each for each in parameters if not isinstance(each, str)]
+        self._function = function
+        self._words = array.array("Q", [0] * len(codes) + fixed)
+        self._store = struct.Struct("".join(f"{code}0Q" for code in codes)).pack_into
+        start = self._words.buffer_info()[0]
+        varying, constant = itertools.count(start, 8), itertools.count(start + 8 * len(codes), 8)
+        places = [next(varying if isinstance(each, str) else constant) for each in parameters]
+        self._pointers = array.array("Q", places)
+        self._address = self._pointers.buffer_info()[0]
+
+    def launch(self, stream: Any, configuration: Configuration, args: tuple[Any, ...]) -> None:
+        self._store(self._words, 0, *_varying(args, []))
+        returned = driver.cuLaunchKernel(self._function, *configuration, stream, self._address, 0)
+        if returned[0]:
+            check("cuLaunchKernel", returned)
 
 
-def flatten(args: Iterable[Any], values: list[Any]) -> list[Any]:
-    """Add the parameters that stand for `args` to `values`, and return that."""
+def _parameters(value: Any) -> Iterator[int | str]:
+    """Each parameter: its value if the shapes decide that, and otherwise its code for `struct`."""
+    if type(value) is tuple:
+        for item in value:
+            yield from _parameters(item)
+    elif type(value) is View:
+        strides = [value.dtype.itemsize]
+        for length in reversed(value.shape):
+            strides.append(strides[-1] * length)
+        yield from (0, 0, value.size, strides[0], "Q")  # It has no owner and no parent.
+        yield from (*value.shape, *reversed(strides[:-1]))
+    else:
+        yield from _COMPLEX.get(type(value)) or NUMBERS[type(value)]
+
+
+def _varying(args: tuple[Any, ...], values: list[Any]) -> list[Any]:
     for arg in args:
         if type(arg) is View:
-            itemsize = arg.dtype.itemsize
-            values += (0, 0, arg.size, itemsize, arg.address)  # It has no owner and no parent.
-            values += _shape_and_strides(arg.shape, itemsize)
+            values.append(arg.address)
         elif type(arg) is tuple:
-            flatten(arg, values)
-        elif isinstance(arg, _COMPLEX):
+            _varying(arg, values)
+        elif type(arg) in _COMPLEX:
             values += (arg.real, arg.imag)
         else:
             values.append(arg)
     return values
-
-
-@functools.lru_cache(1024)
-def _shape_and_strides(shape: Shape, stride: int) -> tuple[int, ...]:
-    strides = []
-    for length in reversed(shape):
-        strides.append(stride)
-        stride *= length
-    return *shape, *reversed(strides)
-
-
-def _struct_codes(kind: Kind) -> str:
-    if isinstance(kind, tuple):
-        return "".join(map(_struct_codes, kind))
-    if len(kind) > 1:
-        return "QQqqQ" + "qq" * int(kind[1:])
-    return {"F": "ff", "D": "dd"}.get(kind, kind)

@@ -7,8 +7,6 @@ stamps its own version on all PTX, whatever that uses, so the linker's is put th
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from cuda.bindings import nvjitlink
@@ -33,15 +31,11 @@ def to_cubin(ptx: str, capability: tuple[int, int]) -> bytes:
         raise NumbaError(f"{error}\n{_remedy()}") from None
 
 
-@contextmanager
-def explaining_versions() -> Iterator[None]:
-    """Name the remedy if Numba's own linking fails because nvJitLink is too old."""
-    try:
-        yield
-    except Exception as error:
-        if _TOO_NEW.search(str(error)):
-            error.add_note(_remedy())
-        raise
+def note_if_too_new(error: Exception) -> bool:
+    """If Numba's own linking failed because nvJitLink is too old, add the remedy to its error."""
+    if too_new := bool(_TOO_NEW.search(str(error))):
+        error.add_note(_remedy())
+    return too_new
 
 
 def _remedy() -> str:

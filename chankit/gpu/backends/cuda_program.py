@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -19,8 +18,8 @@ from numba.cuda.extending import intrinsic, overload
 from chankit.gpu.atomic import atomic_add, refusal
 from chankit.gpu.backends import numba_philox  # noqa: F401
 from chankit.gpu.backends.cuda_driver import check, driver
-from chankit.gpu.backends.cuda_grid import BLOCK_THREADS, over_grid, piece_types, pieces
-from chankit.gpu.backends.cuda_launcher import Launcher, flatten
+from chankit.gpu.backends.cuda_grid import over_grid, piece_types, pieces
+from chankit.gpu.backends.cuda_launcher import Launcher
 from chankit.gpu.backends.cuda_linking import to_cubin
 from chankit.gpu.backends.interface import Program, Shape, Signature
 from chankit.gpu.backends.numba_types import argument_types
@@ -53,21 +52,26 @@ class CudaProgram(Program):
         ptx, self.typed = to_ptx(function, signature, capability)
         entry = re.findall(r"\.entry\s+([\w$]+)", ptx)[0]
         module = check("cuModuleLoadData", driver.cuModuleLoadData(to_cubin(ptx, capability)))
-        loaded = check("cuModuleGetFunction", driver.cuModuleGetFunction(module, entry.encode()))
-        piece = ("I", ("q",) * signature.ndim, ("I", "I", "I") * (signature.ndim - 1))
-        self._launcher = Launcher(loaded, (piece, signature.out, signature.args))
+        found = driver.cuModuleGetFunction(module, entry.encode())
+        self._function = check("cuModuleGetFunction", found)
+
+    def fixed_to(self, shape: Shape, args: tuple[Any, ...]) -> _FixedProgram:
+        return _FixedProgram(self._function, shape, args)
 
     def launch(self, stream: Any, shape: Shape, args: tuple[Any, ...]) -> None:
-        for configuration, piece in _launches(shape):
-            self._launcher.launch(stream, configuration, flatten(args, [*piece]))
+        self.fixed_to(shape, args).launch(stream, shape, args)
 
 
-@functools.lru_cache(1024)
-def _launches(shape: Shape) -> list[tuple[tuple[int, ...], list[int]]]:
-    return [
-        ((-(-piece.threads // BLOCK_THREADS), 1, 1, BLOCK_THREADS, 1, 1, 0), flatten(piece, []))
-        for piece in pieces(shape)
-    ]
+class _FixedProgram(Program):
+    def __init__(self, function: Any, shape: Shape, args: tuple[Any, ...]) -> None:
+        self._launches = [
+            (Launcher(function, piece.parameters(), args), piece.configuration())
+            for piece in pieces(shape)
+        ]
+
+    def launch(self, stream: Any, shape: Shape, args: tuple[Any, ...]) -> None:
+        for launcher, configuration in self._launches:
+            launcher.launch(stream, configuration, args)
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -22,6 +22,10 @@ HostArray: TypeAlias = NDArray[Any]
 # NumPy's character for its dtype ("f"); an array adds its dimensions ("f2"); a tuple is a tuple.
 Kind: TypeAlias = "str | tuple[Kind, ...]"
 
+# The kind of each type of number that both back ends compute with.
+NUMBERS: dict[type, str] = {np.dtype(char).type: char for char in "?bhilqBHILQfdFD"}
+NUMBERS |= {bool: "?", int: "q", float: "d", complex: "D"}
+
 DLPACK_CPU, DLPACK_CUDA, DLPACK_PINNED = 1, 2, 3
 
 
@@ -145,6 +149,10 @@ class Program:
         """The program for a call in which nobody chose the dtype of `out`."""
         return self
 
+    def fixed_to(self, shape: Shape, args: tuple[Any, ...]) -> Program | None:
+        """A quicker form for just these shapes, if any. It takes only addresses from its views."""
+        return None
+
 
 class Queue(ABC):
     """Work that runs in order, apart from the host.
@@ -181,6 +189,7 @@ class Backend(ABC):
     """One device. `with backend:` lets the calling thread use its queues."""
 
     name: str
+    hardware: str  # For people to read.
     target: Hashable  # Back ends with equal targets share programs.
     cache_limit: int  # The default for how many idle bytes the pool may keep.
     dlpack_device: tuple[int, int]

@@ -1,0 +1,1 @@
+"""The checks of `python -m chankit.gpu`. They run pipelines, so they lie above `gpu`."""
