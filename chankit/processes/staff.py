@@ -6,11 +6,12 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from chankit._core.compiled import Operation
 from chankit._core.threads import Daemon
+from chankit.processes import imports
 from chankit.processes.backlog import Backlog
 from chankit.processes.driver import Driver, Recipe
 from chankit.processes.future import PoolFuture
@@ -25,6 +26,8 @@ class Staff:
         self.drivers = [Driver(self._backlog, recipe) for _ in range(recipe.size)]
         self._threads = [Daemon(self._work, "chankit-pool", each) for each in self.drivers]
         self._is_inherited = False
+        # A module's own pool is made again in each of its workers that imports the module.
+        self._is_repeat = bool(imports.repeated())
 
     def start(self) -> None:
         try:
@@ -44,6 +47,8 @@ class Staff:
     ) -> PoolFuture[Any]:
         if self._is_inherited:
             raise RuntimeError("a forked child cannot use its parent's ProcessPool")
+        if self._is_repeat:
+            imports.refuse_a_repeat()
         return self._backlog.add(fn, args, kwargs, began)
 
     def close(self, cancel: bool = False) -> None:
@@ -55,12 +60,29 @@ class Staff:
         self._stop()
         self.wait(cancellable=False)
 
+    async def aabort(self, cause: BaseException) -> None:
+        """A further cancellation by asyncio ends the wait, and the workers still go."""
+        self._stop()
+        if not isinstance(cause, GeneratorExit):  # a coroutine that is being closed cannot await
+            await self.await_(cancellable=False)
+
     def wait(self, cancellable: bool) -> None:
+        for ending in self._endings(cancellable):
+            ending.run()
+
+    async def await_(self, cancellable: bool) -> None:
+        for ending in self._endings(cancellable):
+            await ending
+
+    def _endings(self, cancellable: bool) -> Iterator[Operation]:
+        """The waits for the drivers. Each must be over before the next is asked for."""
         if self._is_inherited or threading.current_thread() in self._threads:
             return  # a future's callback would wait for itself
+        if any(driver.needs_this_thread() for driver in self.drivers):
+            return  # and so would a handler of a worker's log, or a finalizer
         for driver, thread in zip(self.drivers, self._threads, strict=True):
             if thread.ident is not None:
-                Operation("wait", driver.ended.port(), cancellable=cancellable).run()
+                yield Operation("wait", driver.ended.port(), cancellable=cancellable)
                 thread.join()
 
     def _stop(self) -> None:
@@ -71,7 +93,7 @@ class Staff:
 
     def _work(self, driver: Driver) -> None:
         try:
-            driver.run()
+            driver.run(is_lazy=self._is_repeat)
         finally:
             del _at_work[threading.current_thread()]
 

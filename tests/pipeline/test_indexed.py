@@ -15,19 +15,7 @@ from scipy.stats import chisquare
 from chankit import Channel, Pipeline, ProcessDied, ProcessPool, select, sleep
 from chankit.pipeline.data import order
 from chankit.testing import schedules
-from tests.pipeline.helpers import drain, fails_at, in_virtual_time, same, totals
-
-
-class Numbers:
-    def __init__(self, length, load=same):
-        self.length, self.load, self.loaded = length, load, []
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, index):
-        self.loaded.append(index)
-        return self.load(index)
+from tests.pipeline.helpers import Numbers, drain, fails_at, in_virtual_time, same, totals
 
 
 def epoch_of(pipeline, **options):
@@ -208,7 +196,7 @@ def test_a_replaced_sample_keeps_ranks_in_step(pool):
     assert [a == b for a, b in enumerate(whole)].count(False) == 2
     assert totals(run) == (12, 12, len(failures), 0, 0)
     assert {each.position for each in failures} == {2, 5}
-    with pytest.warns(RuntimeWarning, match="position [25]"):
+    with pytest.warns(RuntimeWarning, match="index [25]"):
         assert [list(load(shard=(r, 2), executor=pool)) for r in (0, 1)] == [
             whole[::2],
             whole[1::2],

@@ -6,18 +6,20 @@ from typing import Any
 
 from chankit._core.errors import ChannelClosed, annotate
 from chankit.pipeline.engine.failures import Failure
+from chankit.pipeline.engine.options import call_plain
 
 
 async def report(
-    failure: Failure, errors: Any, send: Callable[[Any, Any], Awaitable[None]]
+    failure: Failure, unit: str, errors: Any, send: Callable[[Any, Any], Awaitable[None]]
 ) -> BaseException | None:
     """Return the failure's own error if a channel refuses it. A function's exception comes out."""
     if errors is None:
-        where = "" if failure.position is None else f" at position {failure.position}"
+        where = "" if failure.position is None else f" at {unit} {failure.position}"
         text = f"pipeline stage {failure.stage!r} failed{where}, and went on: {failure.error!r}"
-        warnings.warn(printable(text), RuntimeWarning, stacklevel=1)
+        # `warn` would remember each text for good, and leave out the next epoch's like failure.
+        warnings.warn_explicit(printable(text), RuntimeWarning, __file__, 0, __name__)
     elif not hasattr(errors, "asend"):
-        errors(failure)
+        call_plain(errors, failure, "errors")
     else:
         try:
             await send(errors, failure)

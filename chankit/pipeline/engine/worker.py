@@ -129,6 +129,10 @@ class Worker(Tally):
         self.at_work = True
         return parcel
 
+    def sends_plainly(self) -> bool:
+        """Whether a `give` that finds room is only a send, and a count of the link's `items`."""
+        return self.hurries and self.outbox.bare and not self.outbox.recorded
+
     async def give(self, item: Any, origin: Origin, last: bool = True) -> None:
         """Pass on a result: the `last` that the current item has, or one of several."""
         outbox = self.outbox
@@ -172,8 +176,9 @@ class Worker(Tally):
             raise self._doom(item, origin, self._blame(self._as_fatal(error), where))
         failure = Failure(station.name, item, self._blame(error, where))
         failure.position = origin.index
+        unit = "index" if station.loads else "position"
         try:
-            refusal = await reports.report(failure, wiring.options.errors, self.send)
+            refusal = await reports.report(failure, unit, wiring.options.errors, self.send)
         except BaseException as interruption:
             self.stop_if_asked(item, origin, interruption)
             refusal = interruption
