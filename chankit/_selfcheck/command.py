@@ -27,7 +27,7 @@ AREAS: dict[str, Sequence[Check]] = {
     "exchange": exchange.CHECKS,
     "speeds": speeds.CHECKS,
 }
-PATIENCE_SECONDS = 120  # For each check.
+PATIENCE_SECONDS = 60  # For each check.
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -75,9 +75,7 @@ def _run(name: str, check: Check, device: Device, report: Report) -> None:
     report.begin(name)
     start, measured, reason = time.perf_counter(), None, None
     try:
-        with warnings.catch_warnings(), Group(timeout=PATIENCE_SECONDS):
-            warnings.filterwarnings("ignore", ".*Grid size")
-            measured = check(device)
+        measured = _with_patience(check, device)
     except Skipped as skipped:
         report.skip(name, str(skipped))
         return
@@ -86,3 +84,13 @@ def _run(name: str, check: Check, device: Device, report: Report) -> None:
     except Exception:
         reason = traceback.format_exc().rstrip()
     report.add(Outcome(name, reason is None, time.perf_counter() - start, reason, measured))
+
+
+def _with_patience(check: Check, device: Device) -> speeds.Speeds | None:
+    try:
+        with warnings.catch_warnings(), Group(timeout=PATIENCE_SECONDS):
+            warnings.filterwarnings("ignore", ".*Grid size")
+            measured = check(device)
+    except ExceptionGroup as group:  # The group has no tasks, so this holds only the check's error.
+        raise group.exceptions[0] from None
+    return measured

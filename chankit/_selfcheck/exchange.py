@@ -9,6 +9,7 @@ import numpy as np
 
 from chankit._core.arrays import bfloat16
 from chankit._selfcheck.material import delay, number_of, numbers, on_gpu, tripled, unfinished
+from chankit._selfcheck.peers import PlainCpu, with_numba
 from chankit._selfcheck.verdicts import Skipped, expect
 from chankit.gpu import Device
 from chankit.gpu.pool import BUSY_BLOCKS
@@ -29,18 +30,23 @@ def dlpack(device: Device) -> None:
 
 def numba(device: Device) -> None:
     cuda, host = _gpu_library(device, "numba.cuda"), numbers(10_000)
-    with cuda.gpus[number_of(device)]:
+
+    def work(plain: PlainCpu) -> None:
         view = cuda.as_cuda_array(unfinished(device, host))
         expect("cuda.as_cuda_array", view.copy_to_host(), host)
-        expect("a wrapped Numba array", device.asarray(cuda.to_device(2 * host)), 2 * host)
+        expect("a wrapped Numba array", device.asarray(plain.to_device(2 * host)), 2 * host)
+        device.trim()  # It lets go of that array.
+
+    with_numba(device, work)
 
 
 def exported_memory_outlasts_its_readers(device: Device) -> None:
     cuda, host = _gpu_library(device, "numba.cuda"), numbers(3000)
-    x, theirs = device.upload(host), device.stream()
-    with cuda.gpus[number_of(device)]:
+
+    def work(plain: PlainCpu) -> None:
+        x, theirs = device.upload(host), device.stream()
         view = cuda.from_cuda_array_interface(x.__cuda_array_interface__)
-        copied = cuda.device_array_like(host)
+        copied = plain.to_device(np.zeros_like(host))
         with theirs:
             delay(device)
         copied.copy_to_device(view, cuda.external_stream(theirs.handle))
@@ -49,6 +55,8 @@ def exported_memory_outlasts_its_readers(device: Device) -> None:
             cuda.as_cuda_array(device.zeros(host.shape, host.dtype))
         theirs.synchronize()
         expect("Numba's copy of an array that was then dropped", copied.copy_to_host(), host)
+
+    with_numba(device, work)
 
 
 def pytorch(device: Device) -> None:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import gc
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 from numba import cuda, njit, prange
 
 from chankit._selfcheck.material import number_of, on_gpu
 from chankit.gpu import Device
+
+T = TypeVar("T")
 
 _BLOCK_THREADS = 256
 
@@ -34,7 +36,7 @@ def cuda_axpy() -> Any:
 
 
 class PlainCpu:
-    """Each call but `axpy` has finished when it returns."""
+    """Each call has finished when it returns, except a GPU's `axpy`."""
 
     def to_device(self, host: Any) -> Any:
         return host.copy()
@@ -70,10 +72,12 @@ class PlainCuda(PlainCpu):
         cuda.synchronize()
 
 
-@contextmanager
-def plain_numba(device: Device) -> Iterator[PlainCpu]:
-    if on_gpu(device):
-        with cuda.gpus[number_of(device)]:
-            yield PlainCuda()
-    else:
-        yield PlainCpu()
+def with_numba(device: Device, work: Callable[[PlainCpu], T]) -> T:
+    """Run `work` with `device` current in Numba. Its arrays must be freed while that holds."""
+    if not on_gpu(device):
+        return work(PlainCpu())
+    with cuda.gpus[number_of(device)]:
+        try:
+            return work(PlainCuda())
+        finally:
+            gc.collect()

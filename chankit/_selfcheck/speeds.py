@@ -9,19 +9,20 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from chankit._selfcheck.material import TWO, axpy, numbers, tripled
-from chankit._selfcheck.peers import PlainCpu, plain_numba
+from chankit._selfcheck.peers import PlainCpu, with_numba
 from chankit._selfcheck.verdicts import expect
 from chankit.gpu import Device
 from chankit.pipeline import Pipeline
 
 # Elements of float32. A slow machine stops at the first length that takes `LONG_SECONDS`.
 LENGTHS = (1 << 8, 1 << 12, 1 << 16, 1 << 20, 1 << 24)
-LONG_SECONDS = 0.02
+LONG_SECONDS = 0.04
 REPEATS = 8  # At the full length, so that the last wait counts for little.
 ROUNDS = 5
 
@@ -43,6 +44,9 @@ class Race(NamedTuple):
     contenders: dict[str, Contender]
     wanted: Any
     arrays_moved: int = 1
+
+
+Prepare = Callable[[Device, PlainCpu, Any], Race]
 
 
 def upload(device: Device, plain: PlainCpu, host: Any) -> Race:
@@ -85,7 +89,7 @@ def kernel(device: Device, plain: PlainCpu, host: Any) -> Race:
 
 
 def pipeline(device: Device, plain: PlainCpu, host: Any) -> Race:
-    x, result = plain.to_device(host), np.zeros_like(host)
+    x, out, result = plain.to_device(host), plain.to_device(host), np.zeros_like(host)
 
     def by_chankit(count: int) -> Any:
         for each in Pipeline([host] * count).to(device).map(tripled).to_host():
@@ -94,8 +98,8 @@ def pipeline(device: Device, plain: PlainCpu, host: Any) -> Race:
 
     def by_numba() -> Any:
         plain.copy_in(x, host)
-        plain.axpy(x, x, x, TWO)
-        return plain.copy_out(x, result)
+        plain.axpy(out, x, x, TWO)
+        return plain.copy_out(out, result)
 
     contenders = {"chankit": Contender(by_chankit), "Numba": Contender(_repeated(by_numba))}
     return Race(contenders, 3 * host)
@@ -128,22 +132,30 @@ def _round(race: Race, repeats: int) -> dict[str, float]:
     return seconds
 
 
-def _timed(prepare: Callable[[Device, PlainCpu, Any], Race]) -> Callable[[Device], Speeds]:
-    def measure(device: Device) -> Speeds:
-        with plain_numba(device) as plain:
-            for length in LENGTHS:
-                race = prepare(device, plain, host := numbers(length))
-                repeats = REPEATS if length == LENGTHS[-1] else 1
-                _round(race, repeats)  # It compiles, and fills the pools.
-                if max(_round(race, repeats).values()) > LONG_SECONDS:
-                    break
-            rounds = [_round(race, repeats) for _ in range(ROUNDS)]
-        gigabytes = host.nbytes * race.arrays_moved / 1e9
-        medians = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
-        return Speeds(host.nbytes, {name: gigabytes / each for name, each in medians.items()})
+def _is_slow(race: Race) -> bool:
+    """Whether some contender takes long in several rounds running, so that it is not by chance."""
+    return all(max(_round(race, 1).values()) > LONG_SECONDS for _ in range(3))
 
-    measure.__name__ = prepare.__name__
-    return measure
+
+def _measure(prepare: Prepare, device: Device, plain: PlainCpu) -> Speeds:
+    for length in LENGTHS:
+        race = prepare(device, plain, host := numbers(length))
+        repeats = REPEATS if length == LENGTHS[-1] else 1
+        _round(race, repeats)  # It compiles, and fills the pools.
+        if length == LENGTHS[-1] or _is_slow(race):
+            break
+    rounds = [_round(race, repeats) for _ in range(ROUNDS)]
+    gigabytes = host.nbytes * race.arrays_moved / 1e9
+    medians = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
+    return Speeds(host.nbytes, {name: gigabytes / each for name, each in medians.items()})
+
+
+def _timed(prepare: Prepare) -> Callable[[Device], Speeds]:
+    def check(device: Device) -> Speeds:
+        return with_numba(device, partial(_measure, prepare, device))
+
+    check.__name__ = prepare.__name__
+    return check
 
 
 CHECKS = tuple(map(_timed, (upload, download, kernel, pipeline)))

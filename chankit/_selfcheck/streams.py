@@ -9,7 +9,7 @@ from chankit._selfcheck.material import delay, numbers, tripled, unfinished
 from chankit._selfcheck.verdicts import Mismatch, expect
 from chankit.channels import Channel
 from chankit.gpu import Device
-from chankit.select.blocking import select
+from chankit.select.algorithm import select
 from chankit.tasks import go
 
 
