@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from numba import types
 from numba.core import compiler, errors
 
-from chankit.gpu.backends.typed_code import TypedCode, is_a, operation
+from chankit.gpu.backends.typed_code import TypedCode, is_a, is_store, operation
 
 
 class Indexing(NamedTuple):
@@ -22,18 +22,29 @@ class Indexing(NamedTuple):
     elementwise: dict[str, bool] | None
     """If `i` is used only as `x[i]`, of arrays that are used in no other way, their parameters.
     Each maps to whether it is a tuple of such arrays."""
+    reads_first: bool
+    """Whether such a kernel has read all its inputs' elements before it writes."""
+
+
+class Origin(NamedTuple):
+    parameter: str
+    is_item: bool
 
 
 def indexing(function: Callable[..., None]) -> Indexing:
     try:
         code = compiler.run_frontend(function)
     except errors.NumbaError:  # Compiling it will tell the user.
-        return Indexing({}, None)
+        return Indexing({}, None, False)
     statements = [statement for block in code.blocks.values() for statement in block.body]
     first_block = code.blocks[min(code.blocks)].body
+    index, out, *_ = code.arg_names
+    origins = _origins(index, statements)
+    inputs = {variable for variable, origin in origins.items() if origin.parameter != out}
     return Indexing(
         _always(code.arg_names, statements, first_block),
-        _elementwise(code.arg_names[0], statements),
+        _elementwise(index, statements, origins),
+        not _reads_after_writing(code.blocks, inputs),
     )
 
 
@@ -68,39 +79,48 @@ def _always(names: list[str], statements: list[Any], first_block: list[Any]) -> 
     }
 
 
-def _elementwise(index: str, statements: list[Any]) -> dict[str, bool] | None:
-    # A variable's origin is a parameter, and whether the variable is an item of that.
-    origins: dict[str, tuple[str, bool]] = {}
+def _origins(index: str, statements: list[Any]) -> dict[str, Origin]:
+    """The variables that are always one parameter, or one item of it."""
     definitions: dict[str, list[Any]] = defaultdict(list)
     for statement in statements:
         if is_a(statement, "Assign"):
             definitions[statement.target.name].append(statement)
+    origins: dict[str, Origin] = {}
 
-    def origin_of(assignment: Any) -> tuple[str, bool] | None:
-        value = assignment.value
+    def origin_of(assignment: Any) -> Origin | None:
+        value, computed = assignment.value, operation(assignment)
         if is_a(value, "Arg"):
-            return value.name, False
+            return Origin(value.name, is_item=False)
         if is_a(value, "Var"):
             return origins.get(value.name)
-        if operation(assignment) not in ("exhaust_iter", "static_getitem", "getitem"):
+        if computed not in ("exhaust_iter", "static_getitem", "getitem"):
             return None
         whole = origins.get(value.value.name)
-        if whole is None or whole[0] == index or whole[1]:
+        if whole is None or whole.parameter == index or whole.is_item:
             return None
-        if operation(assignment) == "exhaust_iter":
+        if computed == "exhaust_iter":
             return whole
-        is_item = operation(assignment) == "static_getitem" or all(
+        is_item = computed == "static_getitem" or all(
             is_a(each.value, "Const") for each in definitions[value.index.name]
         )
-        return (whole[0], True) if is_item else None
+        return Origin(whole.parameter, is_item=True) if is_item else None
 
-    indexed: set[tuple[str, bool]] = set()
+    for variable, (assignment, *others) in definitions.items():
+        # A parameter that is assigned again counts, so that its uses are seen.
+        if (not others or is_a(assignment.value, "Arg")) and (origin := origin_of(assignment)):
+            origins[variable] = origin
+    return origins
+
+
+def _elementwise(
+    index: str, statements: list[Any], origins: dict[str, Origin]
+) -> dict[str, bool] | None:
+    indexed: set[Origin] = set()
     otherwise: set[str] = set()
+    defined: set[str] = set()
     for statement in statements:
-        if is_a(statement, "Assign") and (origin := origin_of(statement)):
-            origins[statement.target.name] = origin
-            if len(definitions[statement.target.name]) > 1:
-                otherwise.add(origin[0])
+        if is_a(statement, "Assign") and statement.target.name in origins.keys() - defined:
+            defined.add(statement.target.name)
             continue
         used = [variable.name for variable in statement.list_vars()]
         array, place = _subscript(statement)
@@ -108,9 +128,23 @@ def _elementwise(index: str, statements: list[Any]) -> dict[str, bool] | None:
             indexed.add(origins[array])
             used.remove(array)
             used.remove(place)
-        otherwise.update(origins[name][0] for name in used if name in origins)
+        otherwise.update(origins[name].parameter for name in used if name in origins)
     found = dict(indexed)
     return None if len(found) < len(indexed) or otherwise & {index, *found} else found
+
+
+def _reads_after_writing(blocks: dict[int, Any], inputs: set[str]) -> bool:
+    """Whether an element of one of these variables may be read after any element is written."""
+    unseen, seen = [(min(blocks), False)], set()
+    while unseen:
+        seen.add(start := unseen.pop())
+        label, written = start
+        for statement in blocks[label].body:
+            if written and _subscript(statement)[0] in inputs:
+                return True
+            written |= is_store(statement)
+        unseen += {(after, written) for after in blocks[label].terminator.get_targets()} - seen
+    return False
 
 
 def only_returns(typed: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from chankit.gpu.array import DeviceArray
 from chankit.gpu.backends.interface import NUMBERS, Kind, View
 from chankit.gpu.programs import is_computable
 from chankit.gpu.ragged import Ragged
+from chankit.gpu.stream import Stream
 
 _FIXED_WIDTH = frozenset(NUMBERS) - {int}
 
@@ -74,20 +75,27 @@ def _as_number(value: Any, name: str) -> int | np.float32:
     )
 
 
-def apart_from(outputs: list[DeviceArray], args: tuple[Any, ...], inplace: bool) -> tuple[Any, ...]:
-    """`args`, with a copy in place of each array that a write to `outputs` could change."""
-    copies: dict[tuple[Any, ...], DeviceArray] = {}
+def apart_from(
+    outputs: list[DeviceArray], args: tuple[Any, ...], inplace: bool, stream: Stream
+) -> tuple[tuple[Any, ...], list[tuple[DeviceArray, DeviceArray]]]:
+    """`args`, with a new array in place of each that a write to `outputs` could change.
+
+    Also each new array, paired with the one that is yet to be copied into it.
+    """
+    copies: dict[tuple[Any, ...], tuple[DeviceArray, DeviceArray]] = {}
 
     def protect(arg: Any) -> Any:
-        if isinstance(arg, tuple):
-            return tuple(map(protect, arg))
         if type(arg) is not DeviceArray or not overlaps([arg], outputs, inplace):
             return arg
         if (key := (arg._view.address, arg.shape, arg.dtype)) not in copies:
-            copies[key] = arg.copy()
-        return copies[key]
+            copies[key] = DeviceArray._new(arg._engine, arg.shape, arg.dtype, stream), arg
+        return copies[key][0]
 
-    return tuple(map(protect, args))
+    return _map_items(protect, args), list(copies.values())
+
+
+def _map_items(change: Callable[[Any], Any], items: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(_map_items(change, x) if isinstance(x, tuple) else change(x) for x in items)
 
 
 def overlaps(inputs: list[DeviceArray], outputs: list[DeviceArray], inplace: bool) -> bool:

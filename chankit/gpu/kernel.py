@@ -34,6 +34,7 @@ class Plan(NamedTuple):
     shape: Shape
     flattened: tuple[bool, ...] | None  # For `out` and each argument.
     outputs: int
+    inplace: bool
 
 
 class Kernel:
@@ -135,23 +136,26 @@ class Kernel:
             if len(self._plans) >= MOST_PLANS:
                 self._plans.clear()
             self._plans[key] = plan
-        program, shape, flattened, count = plan
+        program, shape, flattened, count, inplace = plan
 
         outputs = arrays[:count]
         for array in outputs:
             if not array._writeable:
                 raise ValueError("out is read-only")
-        if overlaps(arrays[count:], outputs, self.inplace):
-            apart, arrays = apart_from(outputs, args, self.inplace), []
-            values = unwrap((out, *apart), self._labels, [], arrays)
-            memories = [array._memory for array in arrays]
+        reads, writes, copies = memories[count:], memories[:count], None
+        if overlaps(arrays[count:], outputs, inplace):
+            apart, copies = apart_from(outputs, args, inplace, stream)
+            values = unwrap((out, *apart), self._labels, [], [])
+            writes += [target._memory for target, _ in copies]
         if flattened:
             values = tuple(map(_flat_view, values, flattened))
         work: Callable[[Queue], None]
         work = _idle if 0 in shape else methodcaller("launch", program, shape, values[0], values[1:])
         if over is not None and source != GIVEN:
             work = functools.partial(_from_zero, outputs, work)
-        stream._submit(self.__name__, work, memories[count:], memories[:count])
+        if copies:  # Queued with the kernel, so that no other thread's write comes between.
+            work = functools.partial(_after_copying, copies, work)
+        stream._submit(self.__name__, work, reads, writes)
         return out
 
     def _mixed_devices(self, args: tuple[Any, ...], out: Any) -> ValueError:
@@ -179,7 +183,8 @@ class Kernel:
         kinds.insert(0, kind_of(values[0], "out"))
         shape = self._shapes.domain(over, args, out, outputs)
         fills_out = all(array.shape == shape for array in outputs)
-        if flattened := self._shapes.flattened(shape, args, out):
+        inplace = self.inplace or self._shapes.is_plainly_inplace(shape, args, out)
+        if flattened := None if len(shape) == 1 else self._shapes.elementwise(shape, args, out):
             shape, values = (math.prod(shape),), tuple(map(_flat_view, values, flattened))
             kinds = list(map(kind_of, values, self._labels))
             fills_out &= flattened[0]
@@ -189,8 +194,8 @@ class Kernel:
             self._check_stores(program, outputs[0])
             program = program.for_unchosen_out()
         if fixed := program.fixed_to(shape, values):
-            return Plan(fixed, shape, None, len(outputs))
-        return Plan(program, shape, flattened, len(outputs))
+            return Plan(fixed, shape, None, len(outputs), inplace)
+        return Plan(program, shape, flattened, len(outputs), inplace)
 
     def _bind(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
         if len(args) == len(self._names) and not keywords:
@@ -259,6 +264,14 @@ def _idle(queue: Queue) -> None:
 def _from_zero(outputs: list[DeviceArray], work: Callable[[Queue], None], queue: Queue) -> None:
     for array in outputs:
         queue.zero(array._view)
+    work(queue)
+
+
+def _after_copying(
+    copies: list[tuple[DeviceArray, DeviceArray]], work: Callable[[Queue], None], queue: Queue
+) -> None:
+    for target, source in copies:
+        queue.copy(target._view, source._view)
     work(queue)
 
 

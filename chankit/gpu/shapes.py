@@ -116,12 +116,13 @@ class ShapeRules:
                 )
         return shape
 
-    def flattened(self, shape: Shape, args: tuple[Any, ...], out: Any) -> tuple[bool, ...] | None:
-        """If the call can run as over a vector, whether to flatten `out` and each argument.
+    def elementwise(self, shape: Shape, args: tuple[Any, ...], out: Any) -> tuple[bool, ...] | None:
+        """If `i` only picks elements of arrays of `shape`, whether `out` and each argument is one.
 
-        One program then serves every rank, and needs no arithmetic to find an element.
+        The call can then run over those as vectors. One program serves every rank, and needs no
+        arithmetic to find an element.
         """
-        if len(shape) == 1 or (elementwise := self._indexing.elementwise) is None:
+        if (elementwise := self._indexing.elementwise) is None:
             return None
         names = (self._out_name, *self._names)
         for name, value in zip(names, (out, *args), strict=True):
@@ -133,6 +134,13 @@ class ShapeRules:
                 if type(array) is not DeviceArray or array.shape != shape:
                     return None
         return tuple(name in elementwise for name in names)
+
+    def is_plainly_inplace(self, shape: Shape, args: tuple[Any, ...], out: Any) -> bool:
+        """Whether the code shows that this call keeps the promise of `inplace=True`."""
+        if not self._indexing.reads_first or not (picked := self.elementwise(shape, args, out)):
+            return False
+        values = zip(picked, (out, *args), strict=True)
+        return all(is_picked or _first_array([value]) is None for is_picked, value in values)
 
     def _checked_shape(self, given: Any) -> Shape:
         problem = f"over= of kernel {self._name!r} must give a length or a shape, not {given!r}"

@@ -47,11 +47,12 @@ class _Lower(lowering.Lower):  # type: ignore[misc]
             parameters = frozenset(self.fndesc.args)  # It may pass values on to itself.
         self._from_values = self._code.from_values(parameters)
         self._risky_helper: Helper | None = None
+        self._checks_all = self.context.enable_boundscheck  # By a helper's own option.
 
     def lower_inst(self, statement: Any) -> None:
         risky = self._code.is_risky(statement, self._from_values)
         self._risky_helper = self._code.helper(statement) if risky else None
-        self.context.enable_boundscheck = risky
+        self.context.enable_boundscheck = risky or self._checks_all
         if risky and self._risky_helper is None:
             self._check_flat_index(statement if is_store(statement) else statement.value)
         super().lower_inst(statement)

@@ -119,6 +119,9 @@ def _atomic_add(typing: Any, array: Any, index: Any, value: Any) -> Any:
         else:
             parts = [(values[1], index)]
         indices = [context.cast(builder, part, kind, types.intp) for part, kind in parts]
+        for place, (_, kind) in zip(indices, parts, strict=True):
+            if not getattr(kind, "signed", False):  # A large one must not count from the end.
+                cgutils.do_boundscheck(context, builder, place, place.type(types.intp.maxval))
         pointer = cgutils.get_item_pointer(
             context, builder, array, target, indices, wraparound=True, boundscheck=True
         )

@@ -10,11 +10,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from numba import njit, types
+from numba.core.registry import CPUDispatcher
 from numba.core.typing import fold_arguments
 
 from chankit.gpu.atomic import atomic_add
 
 Names: TypeAlias = frozenset[str]
+
+_KEPT_OPTIONS = ("boundscheck", "error_model", "fastmath")
 
 
 class Store(NamedTuple):
@@ -92,7 +95,10 @@ class TypedCode:
         return self._derived[parameters]
 
     def is_risky(self, statement: Any, from_values: Names) -> bool:
-        """Whether `statement` writes an array, or reads one at a place that values decide."""
+        """Whether `statement` writes an array, or reads one at a place that values decide.
+
+        Reading an array that can be written counts too, since `out[k] += 1` reads first.
+        """
         if is_store(statement):
             return True
         if helper := self.helper(statement):
@@ -102,7 +108,9 @@ class TypedCode:
             return False
         array, operands = statement.value.value.name, _operands(statement)
         by_array = any(map(self._has_arrays, operands - {array}))
-        return self._has_arrays(array) and (by_array or bool(operands & from_values))
+        if not self._has_arrays(array) or isinstance(self.kinds[array], types.BaseTuple):
+            return False
+        return by_array or bool(operands & from_values) or "readonly" not in str(self.kinds[array])
 
     def _reads_values(self, statement: Any) -> bool:
         if helper := self.helper(statement):
@@ -166,7 +174,7 @@ class TypedCode:
 
 def recompile(dispatcher: Any, signature: Any, **options: Any) -> Any:
     """Compile a helper afresh for the CPU, to be called only by compiled code."""
-    kept = {name: dispatcher.targetoptions.get(name) for name in ("error_model", "fastmath")}
+    kept = {name: dispatcher.targetoptions.get(name) for name in _KEPT_OPTIONS}
     options |= {name: value for name, value in kept.items() if value}
     options |= {"locals": dispatcher.locals, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     fresh = njit(dispatcher.py_func, **options)
@@ -202,7 +210,8 @@ def _dispatchers(callee: Any) -> Iterator[Any]:
     else:
         caches = [getattr(each, "_impl_cache", {}) for each in getattr(callee, "templates", ())]
         found = [dispatcher for cache in caches for dispatcher, _ in cache.values() if dispatcher]
-    for dispatcher in found:
+    # A registered function has a dispatcher for each target, and only the CPU's can be recompiled.
+    for dispatcher in sorted(found, key=lambda each: not isinstance(each, CPUDispatcher)):
         if not (dispatcher.py_func.__module__ or "").startswith(("numba.", "chankit.gpu.backends")):
             yield dispatcher
 
