@@ -69,7 +69,9 @@ def instructions():
         "3x3 stencil": ours(blur, np.ones((2, 2), "float32")),
         "normalise, NHWC to NCHW": ours(normalise, np.ones((2, 2, 2, 3), "uint8"), vector, vector),
     }.items():
-        yield figure(work, divisions(code), "divisions", at_most=0, note=f"{len(code)} instructions")
+        yield figure(
+            work, divisions(code), "divisions", at_most=0, note=f"{len(code)} instructions"
+        )
 
 
 def launches():

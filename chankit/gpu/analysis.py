@@ -57,10 +57,13 @@ def _subscript(statement: Any) -> tuple[str, str] | tuple[None, None]:
     return None, None
 
 
+def _assignments(statements: list[Any]) -> Counter[str]:
+    """How often each of the user's names is assigned. Receiving a parameter counts."""
+    return Counter(each.target.name.split(".")[0] for each in statements if is_a(each, "Assign"))
+
+
 def _always(names: list[str], statements: list[Any], first_block: list[Any]) -> dict[str, bool]:
-    assigned = Counter(
-        each.target.name.split(".")[0] for each in statements if is_a(each, "Assign")
-    )
+    assigned = _assignments(statements)
     index, *parameters = names
     if assigned[index] > 1:
         return {}
@@ -147,11 +150,16 @@ def _reads_after_writing(blocks: dict[int, Any], inputs: set[str]) -> bool:
     return False
 
 
-def only_returns(typed: Any) -> bool:
-    """Whether compiled code returns a value, and has no way to write its `out`."""
-    if typed.signature.return_type == types.none:
-        return False
-    return not TypedCode.of(typed).may_write(frozenset(typed.fndesc.args[1:2]))
+def misplaced_result(typed: Any) -> str | None:
+    """What compiled code does with its result, if it has one and no way to write its `out`."""
+    code, out = TypedCode.of(typed), typed.fndesc.args[1]
+    if typed.signature.return_type != types.none:
+        mistake = "returns a value"
+    elif _assignments(code.statements)[out] > 1:
+        mistake = f"assigns to the name {out}"
+    else:
+        return None
+    return None if code.may_write(frozenset([out])) else mistake
 
 
 def narrowing_store(typed: Any) -> str | None:

@@ -60,7 +60,8 @@ def _item_names(name: str, items: tuple[Any, ...]) -> list[str]:
 def _as_number(value: Any, name: str) -> int | np.float32:
     if isinstance(value, int):
         if not -(1 << 63) <= value < 1 << 63:
-            raise OverflowError(f"{name} does not fit in an int64")
+            remedy = f"; pass np.uint64({name})" if 0 < value < 1 << 64 else ""
+            raise OverflowError(f"{name} does not fit in an int64{remedy}")
         return int(value)
     if isinstance(value, np.generic) and is_computable(value.dtype):
         return np.float32(value)  # A half, as if it were loaded from an array.

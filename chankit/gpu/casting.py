@@ -19,6 +19,10 @@ def astype(i: int, out: Any, x: Any) -> None:
     out[i] = x[i]
 
 
+def astype_bool(i: int, out: Any, x: Any) -> None:
+    out[i] = x[i] != 0
+
+
 def convert(source: R, dtype: np.dtype[Any]) -> R:
     """A new array of another dtype, queued on the current stream."""
     engine, x = source._engine, source._view.flat()
@@ -28,7 +32,8 @@ def convert(source: R, dtype: np.dtype[Any]) -> R:
         raise TypeError(f"astype from {x.dtype} to {dtype} would lose the imaginary parts")
     stream = engine.current_stream()
     signature = Signature(1, f"{dtype.char}1", (x.kind,), fills_out=True)
-    program = program_for(astype, _programs, engine.backend, signature)
+    function = astype_bool if dtype.kind == "b" else astype
+    program = program_for(function, _programs, engine.backend, signature)
     target = source._new(engine, source._view.shape, dtype, stream)
 
     def work(queue: Any) -> None:

@@ -150,7 +150,9 @@ class Kernel:
         if flattened:
             values = tuple(map(_flat_view, values, flattened))
         work: Callable[[Queue], None]
-        work = _idle if 0 in shape else methodcaller("launch", program, shape, values[0], values[1:])
+        work = (
+            _idle if 0 in shape else methodcaller("launch", program, shape, values[0], values[1:])
+        )
         if over is not None and source != GIVEN:
             work = functools.partial(_from_zero, outputs, work)
         if copies:  # Queued with the kernel, so that no other thread's write comes between.

@@ -37,7 +37,7 @@ def program_for(
     from numba.core.compiler_lock import global_compiler_lock
     from numba.core.errors import NumbaError
 
-    from chankit.gpu.analysis import only_returns
+    from chankit.gpu.analysis import misplaced_result
 
     name = function.__name__
     with global_compiler_lock:
@@ -48,9 +48,9 @@ def program_for(
                 # The last two are how Numba's CUDA target refuses what it lacks.
                 refusal = f"kernel {name!r} does not compile for {backend.name}: {_explain(error)}"
                 raise TypeError(refusal) from None
-            if only_returns(program.typed):
+            if mistake := misplaced_result(program.typed):
                 raise TypeError(
-                    f"kernel {name!r} returns a value and never writes out; write out[i] = value"
+                    f"kernel {name!r} {mistake} and never writes out; write out[i] = value"
                 )
             known[key] = program
         return known[key]

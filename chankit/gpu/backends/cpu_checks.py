@@ -7,6 +7,7 @@ turns its checks on and off for each statement. A helper that needs any is compi
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -24,28 +25,37 @@ class Checks:
 
     def __init__(self, overflows: np.ndarray[Any, np.dtype[np.int64]] | None) -> None:
         self.overflows = overflows
-        self._helpers: dict[tuple[Any, ...], Any] = {}
+        self._builds: dict[tuple[Any, ...], _Build] = {}
 
-    def pipeline(self, from_values: Names = frozenset()) -> Any:
-        """A `pipeline_class` for a function whose named parameters come from arrays' values."""
-        return partial(_Pipeline, self, from_values)
+    def pipeline(self) -> Any:
+        """The kernel's `pipeline_class`."""
+        return partial(_Pipeline, self, _Build(frozenset()))
 
-    def compiled(self, helper: Helper, from_values: Names) -> Any:
+    def build_of(self, helper: Helper, from_values: Names) -> _Build:
         key = (helper.dispatcher, helper.signature.args, from_values)
-        if key not in self._helpers:
-            pipeline = self.pipeline(from_values)
-            self._helpers[key] = recompile(*helper[:2], pipeline_class=pipeline)
-        return self._helpers[key]
+        if key not in self._builds:
+            build = self._builds[key] = _Build(from_values)
+            pipeline = partial(_Pipeline, self, build)
+            build.compiled = recompile(*helper[:2], pipeline_class=pipeline)
+        return self._builds[key]
+
+
+@dataclass
+class _Build:
+    """A function with its checks. A recursive call finds it described, but not yet compiled."""
+
+    from_values: Names  # The parameters that come from arrays' values.
+    description: Any = None
+    compiled: Any = None
 
 
 class _Lower(lowering.Lower):  # type: ignore[misc]
     def pre_lower(self) -> None:
         super().pre_lower()
-        self._checks, parameters = self.metadata["checks"]
+        self._checks, build = self.metadata["checks"]
+        build.description = self.fndesc
         self._code = TypedCode(self.blocks, self.fndesc.typemap, self.fndesc.calltypes)
-        if any(isinstance(kind, types.RecursiveCall) for kind in self._code.kinds.values()):
-            parameters = frozenset(self.fndesc.args)  # It may pass values on to itself.
-        self._from_values = self._code.from_values(parameters)
+        self._from_values = self._code.from_values(build.from_values)
         self._risky_helper: Helper | None = None
         self._checks_all = self.context.enable_boundscheck  # By a helper's own option.
 
@@ -63,10 +73,15 @@ class _Lower(lowering.Lower):  # type: ignore[misc]
         if (helper := self._risky_helper) is None:
             return super().lower_call(wanted, call)
         context, signature = self.context, helper.signature
-        checked = self._checks.compiled(helper, helper.parameters_among(self._from_values))
+        build = self._checks.build_of(helper, helper.parameters_among(self._from_values))
         args = self.fold_call_args(None, signature, call.args, call.vararg, call.kws)
-        context.add_linking_libs([checked.library])
-        result = context.call_internal(self.builder, checked.fndesc, checked.signature, args)
+        if build.compiled is not None:
+            context.add_linking_libs([build.compiled.library])
+        if build.compiled is not None or build.description is self.fndesc:
+            result = context.call_internal(self.builder, build.description, signature, args)
+        else:
+            name = build.description.mangled_name
+            result = context.call_unresolved(self.builder, name, signature, args)
         return context.cast(self.builder, result, signature.return_type, wanted)
 
     def _check_flat_index(self, access: Any) -> None:
@@ -104,9 +119,9 @@ class _Lowering(typed_passes.NativeLowering):  # type: ignore[misc]
 
 
 class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
-    def __init__(self, checks: Checks, from_values: Names, *args: Any) -> None:
+    def __init__(self, checks: Checks, build: _Build, *args: Any) -> None:
         super().__init__(*args)
-        self.state.metadata["checks"] = checks, from_values
+        self.state.metadata["checks"] = checks, build
 
     def define_pipelines(self) -> list[Any]:
         manager = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)

@@ -17,7 +17,9 @@ import numpy as np
 from chankit.gpu.backends.cuda_driver import check, driver
 from chankit.gpu.backends.interface import NUMBERS, View
 
-Configuration: TypeAlias = tuple[int, ...]  # Three lengths of the grid, three of a block, and the shared bytes.
+Configuration: TypeAlias = tuple[
+    int, ...
+]  # Three lengths of the grid, three of a block, and the shared bytes.
 
 _COMPLEX = {complex: "dd", np.complex128: "dd", np.complex64: "ff"}
 

@@ -138,8 +138,12 @@ def _iterate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 
 @lower_builtin("iternext", HalfIterator)  # type: ignore[untyped-decorator]
-@imputils.iternext_impl(imputils.RefType.NEW)  # type: ignore[untyped-decorator]
-def _next(context: Any, builder: Any, signature: Any, values: Any, result: Any) -> None:
+def _next(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    # Not as a decorator: the CUDA target ignores a definition that is Numba's own wrapper.
+    return imputils.iternext_impl(imputils.RefType.NEW)(_step)(context, builder, signature, values)
+
+
+def _step(context: Any, builder: Any, signature: Any, values: Any, result: Any) -> None:
     (iterator,) = signature.args
     step = imputils.call_iternext(context, builder, iterator.bits, values[0])
     result.set_valid(step.is_valid())

@@ -90,6 +90,10 @@ class TypedCode:
 
     def from_values(self, parameters: Names) -> Names:
         """The variables that are computed from arrays' values, if these parameters are."""
+        if any(isinstance(kind, types.RecursiveCall) for kind in self.kinds.values()):
+            # It may pass values on to itself.
+            sources = (each.value for each in self.statements if is_a(each, "Assign"))
+            parameters = frozenset(each.name for each in sources if is_a(each, "Arg"))
         if parameters not in self._derived:
             self._derived[parameters] = self._spread(parameters, sources=self._reads_values)
         return self._derived[parameters]
@@ -119,7 +123,7 @@ class TypedCode:
             return any(each.value.name in found for each in returns)
         if operation(statement) in (None, "getattr") or self._callee(statement) is len:
             return False
-        arrays = [self.kinds[name] for name in _operands(statement) if self._has_arrays(name)]
+        arrays = [self.kinds[name] for name in _operands(statement) if self._holds_values(name)]
         if operation(statement) in ("getitem", "static_getitem", "exhaust_iter"):
             arrays = [kind for kind in arrays if not isinstance(kind, types.BaseTuple)]
         elif operation(statement) == "pair_second":  # Whether a loop goes on.
@@ -153,6 +157,10 @@ class TypedCode:
         # The name of a tuple, an iterator or a bound method includes that of its array.
         return "array(" in str(self.kinds[variable])
 
+    def _holds_values(self, variable: str) -> bool:
+        """Anything may have been put in a list or the like."""
+        return self._has_arrays(variable) or self.kinds[variable].mutable
+
     def _callee(self, statement: Any) -> object:
         if operation(statement) != "call":
             return None
@@ -161,6 +169,8 @@ class TypedCode:
     def _find_helper(self, call: Any) -> Helper | None:
         signature = self._signatures.get(call)
         if signature is None or signature.pysig is None:
+            return None
+        if isinstance(signature.return_type, types.Generator):  # Its type names its one build.
             return None
         for dispatcher in _dispatchers(self.kinds[call.func.name]):
             if (compiled := dispatcher.overloads.get(signature.args)) is None:
