@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import math
 import sys
 from collections.abc import Callable, Hashable
-from operator import methodcaller
+from functools import partial, update_wrapper
 from typing import Any, NamedTuple, overload
 
 from chankit.channels import ArraySpec
 from chankit.gpu.arguments import apart_from, kind_of, overlaps, unwrap
 from chankit.gpu.array import DeviceArray
-from chankit.gpu.backends.interface import Backend, Program, Queue, Shape, Signature
+from chankit.gpu.backends.interface import Backend, Launch, Program, Queue, Shape, Signature, Values
 from chankit.gpu.discovery import get_device
 from chankit.gpu.engine import Engine
 from chankit.gpu.programs import Programs, program_for
@@ -22,7 +21,6 @@ from chankit.gpu.stream import entered_stream
 
 MOST_PLANS = 256  # For each kernel.
 
-
 # Where a call's `out` comes from: the caller, a spec, or the first array for want of either.
 GIVEN, SPECIFIED, UNCHOSEN = range(3)
 
@@ -30,9 +28,7 @@ GIVEN, SPECIFIED, UNCHOSEN = range(3)
 class Plan(NamedTuple):
     """How to run a call, found once for all calls with its dtypes and shapes."""
 
-    program: Program
-    shape: Shape
-    flattened: tuple[bool, ...] | None  # For `out` and each argument.
+    launch: Launch
     outputs: int
     inplace: bool
 
@@ -49,7 +45,7 @@ class Kernel:
     def __init__(self, function: Callable[..., None], out: Out, over: Over, inplace: bool) -> None:
         if not inspect.isfunction(function):
             raise TypeError(f"@kernel takes a plain function, not {function!r}")
-        functools.update_wrapper(self, function)
+        update_wrapper(self, function)
         parameters = list(inspect.signature(function).parameters.values())
         if len(parameters) < 2 or any(p.kind > p.POSITIONAL_OR_KEYWORD for p in parameters):
             raise TypeError(f"kernel {self.__name__!r} must take (i, out, ...), all by position")
@@ -121,11 +117,14 @@ class Kernel:
         values = unwrap((out, *args), self._labels, forms, arrays)
         if not arrays:
             self._shapes.check_out(out, declared, args)
-        engine, memories = arrays[0]._engine, []
+        engine, memories, is_shared = arrays[0]._engine, [], False
         for array in arrays:
             if array._engine is not engine:
                 raise self._mixed_devices(args, out)
-            memories.append(array._memory)
+            # Only views of one allocation can overlap, or memory that another library has lent.
+            if (memory := array._memory) in memories or memory.allocation.owner is not None:
+                is_shared = True
+            memories.append(memory)
         stream = engine.current_stream()
 
         forms.append(engine.backend.target)
@@ -136,28 +135,22 @@ class Kernel:
             if len(self._plans) >= MOST_PLANS:
                 self._plans.clear()
             self._plans[key] = plan
-        program, shape, flattened, count, inplace = plan
+        launch, count, inplace = plan
 
         outputs = arrays[:count]
         for array in outputs:
             if not array._writeable:
                 raise ValueError("out is read-only")
-        reads, writes, copies = memories[count:], memories[:count], None
-        if overlaps(arrays[count:], outputs, inplace):
+        reads, writes = memories[count:], memories[:count]
+        if is_shared and overlaps(arrays[count:], outputs, inplace):
+            # The copies are queued with the kernel, so no other thread's write comes between.
             apart, copies = apart_from(outputs, args, inplace, stream)
-            values = unwrap((out, *apart), self._labels, [], [])
             writes += [target._memory for target, _ in copies]
-        if flattened:
-            values = tuple(map(_flat_view, values, flattened))
-        work: Callable[[Queue], None]
-        work = (
-            _idle if 0 in shape else methodcaller("launch", program, shape, values[0], values[1:])
-        )
+            values = unwrap((out, *apart), self._labels, [], [])
+            launch = partial(_after_copying, copies, launch)
         if over is not None and source != GIVEN:
-            work = functools.partial(_from_zero, outputs, work)
-        if copies:  # Queued with the kernel, so that no other thread's write comes between.
-            work = functools.partial(_after_copying, copies, work)
-        stream._submit(self.__name__, work, reads, writes)
+            launch = partial(_from_zero, outputs, launch)
+        stream._submit(self.__name__, partial(launch, values), reads, writes)
         return out
 
     def _mixed_devices(self, args: tuple[Any, ...], out: Any) -> ValueError:
@@ -177,7 +170,7 @@ class Kernel:
         over: Shape | None,
         args: tuple[Any, ...],
         out: Any,
-        values: tuple[Any, ...],
+        values: Values,
         source: int,
     ) -> Plan:
         outputs = out if isinstance(out, tuple) else (out,)
@@ -195,9 +188,13 @@ class Kernel:
         if source == UNCHOSEN:
             self._check_stores(program, outputs[0])
             program = program.for_unchosen_out()
-        if fixed := program.fixed_to(shape, values):
-            return Plan(fixed, shape, None, len(outputs), inplace)
-        return Plan(program, shape, flattened, len(outputs), inplace)
+        if 0 in shape:
+            return Plan(_idle, len(outputs), inplace)
+        if (launch := program.fixed_to(shape, values)) is None:
+            launch = partial(_plain, program, shape)
+            if flattened:
+                launch = partial(_flattened, flattened, launch)
+        return Plan(launch, len(outputs), inplace)
 
     def _bind(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
         if len(args) == len(self._names) and not keywords:
@@ -249,7 +246,7 @@ def kernel(
         inplace: a promise that element `i` reads only element `i` of any array shaped like
             `out`, and does so before writing, so that it can write over an input in place.
     """
-    decorate = functools.partial(Kernel, out=out, over=over, inplace=inplace)
+    decorate = partial(Kernel, out=out, over=over, inplace=inplace)
     return decorate if function is None else decorate(function)
 
 
@@ -259,22 +256,30 @@ def _fits(spare: DeviceArray, layouts: list[tuple[Shape, Any]], engine: Engine) 
     return layouts == [(spare.shape, spare.dtype)]
 
 
-def _idle(queue: Queue) -> None:
+def _idle(values: Values, queue: Queue) -> None:
     pass
 
 
-def _from_zero(outputs: list[DeviceArray], work: Callable[[Queue], None], queue: Queue) -> None:
+def _from_zero(outputs: list[DeviceArray], launch: Launch, values: Values, queue: Queue) -> None:
     for array in outputs:
         queue.zero(array._view)
-    work(queue)
+    launch(values, queue)
 
 
 def _after_copying(
-    copies: list[tuple[DeviceArray, DeviceArray]], work: Callable[[Queue], None], queue: Queue
+    copies: list[tuple[DeviceArray, DeviceArray]], launch: Launch, values: Values, queue: Queue
 ) -> None:
     for target, source in copies:
         queue.copy(target._view, source._view)
-    work(queue)
+    launch(values, queue)
+
+
+def _flattened(which: tuple[bool, ...], launch: Launch, values: Values, queue: Queue) -> None:
+    launch(tuple(map(_flat_view, values, which)), queue)
+
+
+def _plain(program: Program, shape: Shape, values: Values, queue: Queue) -> None:
+    queue.launch(program, shape, values[0], values[1:])
 
 
 def _flat_view(value: Any, flatten: bool) -> Any:

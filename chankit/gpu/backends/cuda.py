@@ -58,7 +58,7 @@ class CudaQueue(WatchedQueue):
             check("cuMemsetD8Async", driver.cuMemsetD8Async(target.address, 0, nbytes, self.stream))
 
     def launch(self, program: Any, shape: Shape, out: Any, args: tuple[Any, ...]) -> None:
-        program.launch(self.stream, shape, (out, *args))
+        program.fixed_to(shape, (out, *args))((out, *args), self)
 
     def record(self, causes: Sequence[Marker] = (), timed: bool = False) -> Marker:
         # `causes` need no tracking: once a GPU's work has failed, all its later work does.

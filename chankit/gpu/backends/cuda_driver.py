@@ -39,10 +39,12 @@ class CudaContext:
         self.handle = check("cuDevicePrimaryCtxRetain", driver.cuDevicePrimaryCtxRetain(device))
 
     def __enter__(self) -> None:
-        check("cuCtxPushCurrent", driver.cuCtxPushCurrent(self.handle))
+        if (returned := driver.cuCtxPushCurrent(self.handle))[0]:  # Every launch pays for this.
+            check("cuCtxPushCurrent", returned)
 
     def __exit__(self, *exception: object) -> None:
-        check("cuCtxPopCurrent", driver.cuCtxPopCurrent())
+        if (returned := driver.cuCtxPopCurrent())[0]:
+            check("cuCtxPopCurrent", returned)
 
     def relaxed(self) -> Relaxed:
         """As `with self`, for calls that ask about events, allocate, free or load.

@@ -7,6 +7,7 @@ Numba launches those that need more: a debug build, a cooperative grid, or conve
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -53,7 +54,7 @@ class HandWritten:
             if len(known.launchers) >= MOST_LAUNCHERS:
                 known.launchers.clear()
             launcher = known.launchers[forms] = Launcher(function, (), args)
-        return lambda queue: launcher.launch(queue.stream, configuration, args)
+        return partial(launcher.launch, configuration, args)
 
     def _load(self, kernel: Any, args: tuple[Any, ...]) -> Any:
         """The loaded function, or `None` if Numba must launch it."""

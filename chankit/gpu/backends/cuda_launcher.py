@@ -15,11 +15,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from chankit.gpu.backends.cuda_driver import check, driver
-from chankit.gpu.backends.interface import NUMBERS, View
+from chankit.gpu.backends.interface import NUMBERS, Values, View
 
-Configuration: TypeAlias = tuple[
-    int, ...
-]  # Three lengths of the grid, three of a block, and the shared bytes.
+# Three lengths of the grid, three of a block, and the shared bytes.
+Configuration: TypeAlias = tuple[int, ...]
 
 _COMPLEX = {complex: "dd", np.complex128: "dd", np.complex64: "ff"}
 
@@ -45,8 +44,9 @@ class Launcher:
         self._pointers = array.array("Q", places)
         self._address = self._pointers.buffer_info()[0]
 
-    def launch(self, stream: Any, configuration: Configuration, args: tuple[Any, ...]) -> None:
-        self._store(self._words, 0, *_varying(args, []))
+    def launch(self, configuration: Configuration, values: Values, queue: Any) -> None:
+        self._store(self._words, 0, *_varying(values, []))
+        stream = queue.stream
         returned = driver.cuLaunchKernel(self._function, *configuration, stream, self._address, 0)
         if returned[0]:
             check("cuLaunchKernel", returned)

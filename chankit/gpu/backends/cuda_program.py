@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from chankit.gpu.backends.cuda_driver import check, driver
 from chankit.gpu.backends.cuda_grid import over_grid, piece_types, pieces
 from chankit.gpu.backends.cuda_launcher import Launcher
 from chankit.gpu.backends.cuda_linking import to_cubin
-from chankit.gpu.backends.interface import Program, Shape, Signature
+from chankit.gpu.backends.interface import Launch, Program, Shape, Signature, Values
 from chankit.gpu.backends.numba_types import argument_types
 
 
@@ -55,23 +56,19 @@ class CudaProgram(Program):
         found = driver.cuModuleGetFunction(module, entry.encode())
         self._function = check("cuModuleGetFunction", found)
 
-    def fixed_to(self, shape: Shape, args: tuple[Any, ...]) -> _FixedProgram:
-        return _FixedProgram(self._function, shape, args)
-
-    def launch(self, stream: Any, shape: Shape, args: tuple[Any, ...]) -> None:
-        self.fixed_to(shape, args).launch(stream, shape, args)
-
-
-class _FixedProgram(Program):
-    def __init__(self, function: Any, shape: Shape, args: tuple[Any, ...]) -> None:
-        self._launches = [
-            (Launcher(function, piece.parameters(), args), piece.configuration())
-            for piece in pieces(shape)
+    def fixed_to(self, shape: Shape, values: Values) -> Launch:
+        launches = [
+            partial(
+                Launcher(self._function, each.parameters(), values).launch, each.configuration()
+            )
+            for each in pieces(shape)
         ]
+        return launches[0] if len(launches) == 1 else partial(_in_turn, launches)
 
-    def launch(self, stream: Any, shape: Shape, args: tuple[Any, ...]) -> None:
-        for launcher, configuration in self._launches:
-            launcher.launch(stream, configuration, args)
+
+def _in_turn(launches: Sequence[Launch], values: Values, queue: Any) -> None:
+    for launch in launches:
+        launch(values, queue)
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 
 Shape: TypeAlias = tuple[int, ...]
 HostArray: TypeAlias = NDArray[Any]
+Values: TypeAlias = tuple[Any, ...]  # A kernel's `out` and arguments: views, numbers and tuples.
+Launch: TypeAlias = Callable[[Values, Any], None]  # Queues a kernel on the given `Queue`.
 
 # The type of a kernel's argument, in a form that is quick to build and to hash. A number is
 # NumPy's character for its dtype ("f"); an array adds its dimensions ("f2"); a tuple is a tuple.
@@ -149,8 +151,8 @@ class Program:
         """The program for a call in which nobody chose the dtype of `out`."""
         return self
 
-    def fixed_to(self, shape: Shape, args: tuple[Any, ...]) -> Program | None:
-        """A quicker form for just these shapes, if any. It takes only addresses from its views."""
+    def fixed_to(self, shape: Shape, values: Values) -> Launch | None:
+        """A quick launch for just these shapes, if any. It takes only addresses from its views."""
         return None
 
 
