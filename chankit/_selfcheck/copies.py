@@ -1,16 +1,27 @@
 """Copies to, from, within and between devices."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from chankit._core.arrays import bfloat16
 from chankit._selfcheck.material import number_of, numbers, on_gpu, unfinished
 from chankit._selfcheck.verdicts import Skipped, expect
-from chankit.gpu import Device, get_device
+from chankit.gpu import Device, DeviceArray, get_device
+
+
+def _uploaded(device: Device, host: NDArray[Any]) -> DeviceArray:
+    """An upload whose staging memory is wiped. A download would find the right values there."""
+    array = device.upload(host)
+    array.ready.wait()
+    device.pinned(host.nbytes, "uint8").fill(0)
+    return array
 
 
 def every_dtype_and_layout(device: Device) -> None:
     for dtype in [*map(np.dtype, "?bHiqefdD"), bfloat16()]:
-        expect(f"an array of {dtype}", device.upload(host := numbers(1001, dtype)), host)
+        expect(f"an array of {dtype}", _uploaded(device, host := numbers(1001, dtype)), host)
     table = numbers((30, 70))
     for layout, host in {
         "an empty array": table[:0],
@@ -19,13 +30,13 @@ def every_dtype_and_layout(device: Device) -> None:
         "a reversed array": table[::-1, ::-3],
         "a byte-swapped array": table.astype(table.dtype.newbyteorder()),
     }.items():
-        expect(layout, device.upload(host), host)
+        expect(layout, _uploaded(device, host), host)
 
 
 def every_size(device: Device) -> None:
     for size in (1, 511, 4097, 65_537, 1_000_003, 20_000_001):
         host = numbers(size, "uint8")
-        expect(f"a copy of {size:,} bytes", device.upload(host).copy(), host)
+        expect(f"a copy of {size:,} bytes", _uploaded(device, host).copy(), host)
 
 
 def views_and_zeros(device: Device) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from chankit._core.arrays import bfloat16
 from chankit._selfcheck.material import delay, number_of, numbers, on_gpu, tripled, unfinished
-from chankit._selfcheck.peers import PlainCpu, with_numba
+from chankit._selfcheck.peers import Plain, with_numba
 from chankit._selfcheck.verdicts import Skipped, expect
 from chankit.gpu import Device
 from chankit.gpu.pool import BUSY_BLOCKS
@@ -31,7 +31,7 @@ def dlpack(device: Device) -> None:
 def numba(device: Device) -> None:
     cuda, host = _gpu_library(device, "numba.cuda"), numbers(10_000)
 
-    def work(plain: PlainCpu) -> None:
+    def work(plain: Plain) -> None:
         view = cuda.as_cuda_array(unfinished(device, host))
         expect("cuda.as_cuda_array", view.copy_to_host(), host)
         expect("a wrapped Numba array", device.asarray(plain.to_device(2 * host)), 2 * host)
@@ -43,7 +43,7 @@ def numba(device: Device) -> None:
 def exported_memory_outlasts_its_readers(device: Device) -> None:
     cuda, host = _gpu_library(device, "numba.cuda"), numbers(3000)
 
-    def work(plain: PlainCpu) -> None:
+    def work(plain: Plain) -> None:
         x, theirs = device.upload(host), device.stream()
         view = cuda.from_cuda_array_interface(x.__cuda_array_interface__)
         copied = plain.to_device(np.zeros_like(host))
@@ -63,9 +63,8 @@ def pytorch(device: Device) -> None:
     torch, hosts = _torch(device), numbers((4, 10_000))
     place = device.name if on_gpu(device) else "cpu"
     expect("torch.from_dlpack", torch.from_dlpack(unfinished(device, hosts[0])).cpu(), hosts[0])
-    if on_gpu(device):
-        tensor = torch.as_tensor(unfinished(device, hosts[1]), device=place)
-        expect("torch.as_tensor", tensor.cpu(), hosts[1])
+    tensor = torch.as_tensor(unfinished(device, hosts[1]), device=place)
+    expect("torch.as_tensor", tensor.cpu(), hosts[1])
     tensor = torch.tensor(hosts[2], device=place)
     expect("a wrapped tensor", tripled(device.asarray(tensor + 1)), 3 * (hosts[2] + 1))
     expect("a bfloat16 tensor", device.asarray(tensor.bfloat16()), hosts[2].astype(bfloat16()))

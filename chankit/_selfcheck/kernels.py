@@ -7,7 +7,6 @@ import numpy as np
 
 from chankit._core.arrays import bfloat16
 from chankit._selfcheck.material import TWO, axpy, numbers, on_gpu
-from chankit._selfcheck.peers import cuda_axpy
 from chankit._selfcheck.verdicts import Skipped, expect
 from chankit.channels import ArraySpec
 from chankit.gpu import Device, atomic_add, kernel, normal, uniform
@@ -101,8 +100,10 @@ def random_numbers(device: Device) -> None:
 def hand_written(device: Device) -> None:
     if not on_gpu(device):
         raise Skipped("it needs a GPU")
+    from chankit._selfcheck.cuda_peer import axpy_by_hand
+
     x, y, out = numbers(300), numbers(300), device.zeros(300, "float32")
-    device.launch(cuda_axpy(), 3, 128, out, device.upload(x), device.upload(y), TWO, writes=out)
+    device.launch(axpy_by_hand, 3, 128, out, device.upload(x), device.upload(y), TWO, writes=out)
     expect("a @cuda.jit kernel's a * x + y", out, TWO * x + y)
 
 

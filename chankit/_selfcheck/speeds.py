@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chankit._selfcheck.material import TWO, axpy, numbers, tripled
-from chankit._selfcheck.peers import PlainCpu, with_numba
+from chankit._selfcheck.peers import Plain, with_numba
 from chankit._selfcheck.verdicts import expect
 from chankit.gpu import Device
 from chankit.pipeline import Pipeline
@@ -46,10 +46,10 @@ class Race(NamedTuple):
     arrays_moved: int = 1
 
 
-Prepare = Callable[[Device, PlainCpu, Any], Race]
+Prepare = Callable[[Device, Plain, Any], Race]
 
 
-def upload(device: Device, plain: PlainCpu, host: Any) -> Race:
+def upload(device: Device, plain: Plain, host: Any) -> Race:
     pinned = device.pin_batch(host)
 
     def by_chankit(source: Any) -> Contender:
@@ -64,7 +64,7 @@ def upload(device: Device, plain: PlainCpu, host: Any) -> Race:
     return Race(contenders | {"link": by_numba(pinned), "Numba": by_numba(host)}, host)
 
 
-def download(device: Device, plain: PlainCpu, host: Any) -> Race:
+def download(device: Device, plain: Plain, host: Any) -> Race:
     ours, theirs = device.upload(host), plain.to_device(host)
     pinned, pageable = device.pin_batch(np.zeros_like(host)), np.zeros_like(host)
     contenders = {
@@ -75,20 +75,22 @@ def download(device: Device, plain: PlainCpu, host: Any) -> Race:
     return Race(contenders, host)
 
 
-def kernel(device: Device, plain: PlainCpu, host: Any) -> Race:
+def kernel(device: Device, plain: Plain, host: Any) -> Race:
     arrays = [np.zeros_like(host), host, host + 1]
-    (out, *ours), theirs = device.upload_batch(arrays), list(map(plain.to_device, arrays))
+    out, x, y = device.upload_batch(arrays)
+    their_out, their_x, their_y = map(plain.to_device, arrays)
+    by_numba = partial(plain.axpy, their_out, their_x, their_y, TWO)
     contenders = {
-        "chankit": Contender(_repeated(lambda: axpy(*ours, TWO, out=out), _await)),
+        "chankit": Contender(_repeated(lambda: axpy(x, y, TWO, out=out), _await)),
         "Numba": Contender(
-            _repeated(lambda: plain.axpy(*theirs, TWO), lambda _: plain.synchronize()),
-            lambda _: plain.copy_out(theirs[0], np.empty_like(host)),
+            _repeated(by_numba, lambda _: plain.synchronize()),
+            lambda _: plain.copy_out(their_out, np.empty_like(host)),
         ),
     }
     return Race(contenders, 3 * host + 1, arrays_moved=3)
 
 
-def pipeline(device: Device, plain: PlainCpu, host: Any) -> Race:
+def pipeline(device: Device, plain: Plain, host: Any) -> Race:
     x, out, result = plain.to_device(host), plain.to_device(host), np.zeros_like(host)
 
     def by_chankit(count: int) -> Any:
@@ -137,7 +139,7 @@ def _is_slow(race: Race) -> bool:
     return all(max(_round(race, 1).values()) > LONG_SECONDS for _ in range(3))
 
 
-def _measure(prepare: Prepare, device: Device, plain: PlainCpu) -> Speeds:
+def _measure(prepare: Prepare, device: Device, plain: Plain) -> Speeds:
     for length in LENGTHS:
         race = prepare(device, plain, host := numbers(length))
         repeats = REPEATS if length == LENGTHS[-1] else 1

@@ -38,7 +38,7 @@ def memory_is_reused_in_order(device: Device) -> None:
     with device.stream() as slow:
         delay(device)
     for host in hosts:
-        x = device.upload(host)
+        x = device.asarray(host)
         with slow:
             copies.append(x.copy())
     device.current_stream().synchronize()

@@ -18,7 +18,7 @@ from tests.gpu.without_gpu import last_ptx, run_as_cuda
 from tests.support import ROOT
 
 SUITE = sorted(map(str, (ROOT / "tests/gpu").glob("test_*.py")))
-ONLY_ON_FAKE = [f"tests/gpu/fake_driver/{name}.py" for name in ("calls", "captures")]
+ONLY_ON_FAKE = [f"tests/gpu/fake_driver/{name}.py" for name in ("calls", "captures", "selfcheck")]
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="the fake driver is for Linux")
 

@@ -160,6 +160,7 @@ static int enqueue(Stream *handle, Op op) {
 static int reach(Point point) {
     Stream *stream = point.stream;
     while (stream && stream->done < point.count) {
+        if (VICE("hangs")) return 0;
         Op *op = stream->first;
         if (stream->running) return 0;
         if (op->kind == GATE && *(volatile uint32_t *)op->source < op->value) return 0;
@@ -271,6 +272,8 @@ int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
 }
 int cuEventQuery(Event *event) {
     ENTER_UNSAFE("%ld", L(event));
+    /* Were a question to run the work, as it otherwise does, that would hide the missing waits. */
+    if (VICE("skips waits")) return !event->point.stream || event->point.stream->done >= event->point.count ? OK : NOT_READY;
     return VICE("finishes early") || reached(event->point) ? fake_fault : NOT_READY;
 }
 int cuEventSynchronize(Event *event) { ENTER_UNSAFE("%ld", L(event)); return await(event->point); }
