@@ -13,7 +13,7 @@ EXTENSIONS := chankit/_core/compiled $(if $(filter Linux,$(shell uname -s)),chan
 CORE := $(addsuffix $(shell $(or $(wildcard $(BIN)/python),$(PYTHON)) -c '$(SUFFIX)'),$(EXTENSIONS))
 SOURCES := $(wildcard chankit/*/*.pyx $(addprefix chankit/*/parts/*.,pyx pxd h))
 
-.PHONY: demo test lint docs bench soak sanitize core test-full test-heavy test-install test-matrix
+.PHONY: demo test lint docs bench soak sanitize core gpu-bundle test-full test-heavy test-install test-matrix
 # Every install builds the core too. So a target lists it last, and by then it is often fresh.
 .NOTPARALLEL:
 
@@ -49,6 +49,9 @@ soak: $(VENV)/.dev $(CORE)
 
 sanitize: $(VENV)/.dev
 	.ci/sanitize $(BIN)/python
+
+gpu-bundle:
+	@.ci/gpu-bundle $(or $(wildcard $(BIN)/python),$(PYTHON))
 
 core: $(CORE)
 	@:

@@ -36,6 +36,7 @@ def numpy_training(batches):
     ],
 )
 def test_it_learns_as_numpy_does(open_device):
+    pytest.importorskip("sklearn")  # A bare GPU machine may lack it.
     device = open_device()
     training, (images, labels) = digits.load()
     weights, losses = digits.train(device)

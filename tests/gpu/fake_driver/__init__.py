@@ -11,4 +11,5 @@ def build(folder):
     source = Path(__file__).with_name("libcuda.c")
     options = ["-shared", "-fPIC", "-O1", "-pthread", "-Wl,-soname,libcuda.so.1,-Bsymbolic"]
     subprocess.run(["cc", *options, source, "-o", library, "-ldl"], check=True)
-    return os.environ | {"LD_LIBRARY_PATH": str(folder), "NUMBA_CUDA_DRIVER": str(library)}
+    paths = {"LD_LIBRARY_PATH": str(folder), "NUMBA_CUDA_DRIVER": str(library)}
+    return os.environ | paths | {"FAKE_CUDA": "1"}
