@@ -50,7 +50,7 @@ class Engine(Context):
 
     def trim(self) -> None:
         self.check_process()
-        # To free may wait for the whole GPU, where Ctrl-C cannot reach. So our own waits come first.
+        # A free may wait for the whole GPU, where Ctrl-C cannot reach. So our waits come first.
         self.memory.settle()
         self.pinned.settle()
         self.memory.tidy(keep=0)

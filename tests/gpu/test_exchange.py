@@ -1,12 +1,14 @@
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
 
-from chankit import Group
+from chankit import Group, dump
 from chankit.gpu import Ragged, get_device
 from chankit.testing import checked_device
 from tests.gpu.kernels import held, refuse_negatives, scale
+from tests.support import until
 
 
 class Foreign:
@@ -109,12 +111,58 @@ def test_a_consumer_can_ask_for_a_copy_on_the_host(device):
         device.zeros(2).__dlpack__(dl_device=(2, 9))
 
 
-@pytest.mark.heavy
-def test_pytorch_shares_memory_both_ways(device):
+@pytest.mark.parametrize("lazy", ["conj", "neg"])
+def test_an_array_whose_memory_does_not_hold_its_values_is_refused(device, lazy):
+    tensor = Foreign(device.zeros(2))
+    vars(tensor).update({f"is_{lazy}": lambda: True, f"resolve_{lazy}": None})
+    for take in (device.asarray, device.upload_batch):
+        with pytest.raises(BufferError, match=f"pass its resolve_{lazy}"):
+            take(tensor)
+
+
+def test_an_array_that_requires_a_gradient_is_wrapped_read_only(device):
+    x = device.upload([1.0, 2.0])
+    tensor = Foreign(x)
+    tensor.requires_grad, tensor.detach = True, lambda: Foreign(x)
+    wrapped = device.asarray(tensor)
+    assert (wrapped.writeable, wrapped._view.address) == (False, x._view.address)
+
+
+def torch_and_place(device):
     torch = pytest.importorskip("torch")
     place = device.name if device.name.startswith("cuda") else "cpu"
     if place != "cpu" and not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
+    return torch, place
+
+
+@pytest.mark.heavy
+def test_pytorchs_lazy_tensors_are_refused_and_its_parameters_are_read_only(device):
+    torch, place = torch_and_place(device)
+    tensor = torch.tensor([1 + 2j], device=place)
+    for lazy in (tensor.conj(), tensor.conj().imag):
+        with pytest.raises(BufferError, match="pass its resolve_"):
+            device.asarray(lazy)
+    assert device.asarray(tensor.conj().resolve_conj()).to_host() == [1 - 2j]
+    wrapped = device.asarray(torch.ones(2, requires_grad=True, device=place))
+    assert (wrapped.writeable, wrapped.to_host().tolist()) == (False, [1, 1])
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("convert", ["as_tensor", "asarray", "tensor"])
+def test_pytorch_never_converts_unfinished_data(device, convert):
+    torch, place = torch_and_place(device)
+    convert = partial(getattr(torch, convert), device=place)
+    convert(device.zeros(3))  # PyTorch's first use of a GPU may wait for every stream.
+    with Group() as group, device.stream() as stream, held(stream):
+        converting = group.go(convert, device.upload([1.0, 2.0, 3.0]))
+        until(lambda: f"work on {device.name}" in dump())
+    assert converting.result().tolist() == [1, 2, 3]
+
+
+@pytest.mark.heavy
+def test_pytorch_shares_memory_both_ways(device):
+    torch, place = torch_and_place(device)
     tensor = torch.arange(4.0, dtype=torch.float64, device=place)
     wrapped = device.asarray(tensor)
     back = torch.from_dlpack(scale(wrapped, 2.0, out=wrapped))

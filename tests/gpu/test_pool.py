@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chankit import Group
+from chankit import Group, dump
 from chankit.gpu import pool, transfer
 from chankit.testing import checked_device
 from tests.gpu.kernels import held, scale, warm
+from tests.support import until
 
 MIB = 1 << 20
 
@@ -99,6 +100,25 @@ def test_the_host_stages_only_so_far_ahead(checked, monkeypatch):
             batches.append(checked.upload(np.full(10, len(batches))))
     checked.upload(np.full(10, -1))
     assert [batch.to_host()[0] for batch in batches] == list(range(8))
+
+
+def test_the_fifth_large_upload_waits_even_beyond_the_caches_limit(checked, monkeypatch):
+    # In the proportions of 400 MiB to the real limits.
+    monkeypatch.setattr(pool, "HOST_LEAD_BYTES", 64 << 10)
+    checked._engine.pinned.limit = MIB
+    host, batches = np.zeros(400 << 10, "uint8"), []
+
+    def upload_all():
+        with stream:
+            for number in range(30):
+                host[:] = number
+                batches.append(checked.upload(host))
+
+    with Group() as group, checked.stream() as stream, held(stream):
+        group.go(upload_all)
+        until(lambda: f"work on {checked.name}" in dump())
+        assert len(batches) == checked.stats().pinned_allocations == 4
+    assert [batch.to_host()[-1] for batch in batches] == list(range(30))
 
 
 def test_callers_cannot_hold_unbounded_pinned_memory(checked, monkeypatch):

@@ -7,7 +7,7 @@ from ml_dtypes import bfloat16
 from numba import njit
 
 from chankit import Channel, Pipeline, ProcessChannel, stack
-from chankit.gpu import DeviceArray, Ragged, get_device, kernel
+from chankit.gpu import DeviceArray, Ragged, get_device, kernel, transfer
 from chankit.testing import checked_device
 from tests.pipeline.helpers import Counted, drain, fails_at, totals
 from tests.support import run_python, until
@@ -178,6 +178,50 @@ def check_staging(device):
     arrays = [np.full(1 << 18, i, "f4") for i in range(8)]
     assert [y[-1] for y in Pipeline(arrays).to(device).map(double).to_host()] == [*range(0, 16, 2)]
     assert device.stats().pinned_bytes_reserved >= arrays[0].nbytes
+
+
+def test_a_stacked_batch_is_copied_once_on_the_host_straight_into_pinned_memory(monkeypatch):
+    device, stacked_into, staged = checked_device(), [], []
+
+    def spy_stack(arrays, *, out=None, stack=np.stack):
+        stacked_into.append(out is not None and device.is_pinned(out))
+        return stack(arrays, out=out)
+
+    def spy_stage(engine, source, stage=transfer.stage):
+        staged.append(source.shape)
+        return stage(engine, source)
+
+    monkeypatch.setattr(np, "stack", spy_stack)
+    monkeypatch.setattr(transfer, "stage", spy_stage)
+    samples = np.arange(4000.0).reshape(40, 100)
+    batches = Pipeline({"x": x} for x in samples).batch(4, collate=stack)
+    results = [batch["x"] for batch in batches.to(device).to_host()]
+    assert (np.concatenate(results) == samples).all()
+    assert (stacked_into, staged) == ([True] * 10, [])
+
+
+def test_batches_that_the_user_sees_are_not_pinned_by_a_branch_to_a_device():
+    device, batches = checked_device(), Pipeline(np.eye(4)).batch(2, collate=stack)
+    assert len(list(batches.to(device))) == 2
+    assert [device.is_pinned(batch) for batch in batches] == [False, False]
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        [np.ones(2, "uint8"), np.full(2, 0.5, "float32")],
+        [np.arange(6).reshape(2, 3).T] * 2,
+        [np.arange(3, dtype=">i4")] * 2,
+        [np.empty((0, 3))] * 2,
+        [np.float32(1), 2],
+        [np.array(1.5), np.array(2.5)],
+        [np.ones(2, bfloat16)] * 2,
+        [np.array(["a"]), np.array(["bcd"])],
+    ],
+)
+def test_stacking_for_a_device_gives_what_stack_gives(items):
+    [batch] = Pipeline(items).batch(2, collate=stack).to(checked_device()).to_host()
+    np.testing.assert_array_equal(batch, stack(items), strict=True)
 
 
 @njit(nogil=True)

@@ -5,6 +5,7 @@ recorded, and an asynchronous copy of pageable memory.
 """
 
 import ctypes
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -24,6 +25,7 @@ from tests.gpu.fake_driver import emulation
 from tests.gpu.fake_driver.controls import fail_next, named
 from tests.gpu.fake_driver.emulation import library
 from tests.gpu.kernels import held, scale, warm
+from tests.gpu.test_cuda import shift
 from tests.gpu.test_exchange import Foreign
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:Grid size")]
@@ -328,7 +330,7 @@ def test_a_numba_array_is_wrapped_after_the_legacy_stream(gpu, logged):
         assert stream == LEGACY_STREAM
         assert named(calls, "cuStreamWaitEvent") == [(gpu.current_stream().handle, event)]
         assert not {call[0] for call in calls} & BLOCKING
-    with pytest.raises(TypeError, match="cuda.core's; use its own"):
+    with pytest.raises(TypeError, match=r"cuda\.core's; use its own"):
         gpu.asarray(refused)
 
 
@@ -342,3 +344,50 @@ def test_a_tensor_that_pytorch_has_pinned_is_not_staged_again(fresh, logged):
     host[:] = 0
     assert [call[1] for call in named(calls, "cuMemcpyHtoDAsync")] == [host.ctypes.data]
     assert (x.to_host() == 3).all()
+
+
+def test_an_array_that_is_already_pinned_is_not_staged_again(fresh, logged):
+    host = fresh.pinned(transfer.IN_PLACE_FROM_BYTES, "uint8")
+    host[:] = 3
+    with logged() as calls:
+        [x] = fresh.upload_batch([host])
+    host[:] = 0
+    assert [call[1] for call in named(calls, "cuMemcpyHtoDAsync")] == [host.ctypes.data]
+    assert (x.to_host() == 3).all()
+
+
+def test_a_tensor_is_asked_for_its_memory_so_that_its_own_checks_run(gpu):
+    def refuse(self, **options):
+        raise BufferError("its own refusal")
+
+    # cuda.core knows a tensor by its type's module, and would then read it directly.
+    methods = {"__dlpack__": refuse, "__dlpack_device__": lambda self: (2, 0), "data_ptr": None}
+    with pytest.raises(BufferError, match="its own refusal"):
+        gpu.asarray(type("Tensor", (), methods | {"__module__": "torch"})())
+
+
+@pytest.mark.parametrize("signature", [None, "void(float64[:], float64[:], float64)"])
+def test_a_hand_written_launch_neither_blocks_nor_keeps_its_stream(gpu, logged, signature):
+    by_hand = cuda.jit(signature)(shift.py_func)  # Numba itself launches the second.
+    x, out, stream = gpu.zeros(4), gpu.empty(4), gpu.stream()
+    gpu.launch(by_hand, 1, 4, out, x, 0.0).wait()
+    configurations = by_hand.configure.cache_info().currsize
+    with stream, held(stream), logged() as calls:
+        gpu.launch(by_hand, 1, 4, out, gpu.upload(np.ones(4)), 2.0)
+    assert [call[-1] for call in named(calls, "cuLaunchKernel")] == [stream.handle]
+    assert not {call[0] for call in calls} & BLOCKING
+    assert by_hand.configure.cache_info().currsize == configurations
+    assert out.to_host().tolist() == [3] * 4
+
+
+@pytest.mark.parametrize(
+    ("installed", "remedy"),
+    [(2, r"pip install 'chankit\[cuda\]'"), (3, "cuda-core 1, cuda-bindings 1 do not import")],
+)
+def test_packages_that_do_not_import_are_named_with_a_remedy(monkeypatch, installed, remedy):
+    versions = dict.fromkeys(discovery.CUDA_PACKAGES[:installed], "1")
+    monkeypatch.setattr(discovery, "_devices", {})
+    monkeypatch.setattr(discovery, "installed_versions", lambda packages: versions)
+    monkeypatch.setitem(sys.modules, backend.__name__, None)
+    with pytest.raises(RuntimeError, match=remedy):
+        get_device("cuda")
