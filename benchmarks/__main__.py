@@ -26,6 +26,7 @@ MODULES = {
     "batcher": [],
     "demo": [],
     "gpu": [],
+    "without_gpu": [],
     "graph": [],
     "testing": ["speed", "seam"],
 }

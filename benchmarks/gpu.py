@@ -242,7 +242,7 @@ def overlap(nbytes=64 << 20, batches=32):
     yield ratio(work, "a plain Numba loop", seconds["plain"], ours, at_least=2)
 
 
-def launches(count=400, timed=nullcontext, where=None):
+def launches(count=400, rounds=15, timed=nullcontext, where=None):
     """Host time to queue a small kernel, beside Numba's `kernel[grid, block, stream](...)`.
 
     All write an existing array on a stream of their own. The launches are timed inside `timed()`;
@@ -274,7 +274,8 @@ def launches(count=400, timed=nullcontext, where=None):
         "device.launch": (lambda: device.launch(by_hand, 1, 32, out, x, TWO), out.to_host),
         "Numba": (lambda: by_hand[1, 32, stream](their_out, their_x, TWO), their_out.copy_to_host),
     }
-    seconds = interleave({name: partial(repeat, *each) for name, each in calls.items()}, check, 15)
+    contenders = {name: partial(repeat, *each) for name, each in calls.items()}
+    seconds = interleave(contenders, check, rounds)
     for name, target in (("a kernel with out=", 3), ("device.launch", 1)):
         ours, theirs = seconds[name], seconds["Numba"]
         note = "{:.1f} against {:.1f} us".format(*np.median([ours, theirs], 1) / count * 1e6)

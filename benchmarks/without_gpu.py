@@ -22,7 +22,9 @@ from chankit import ArraySpec
 from chankit.gpu import kernel
 from chankit.gpu.backends.cuda_linking import to_cubin
 from tests.gpu import fake_driver
-from tests.gpu.without_gpu import SM_90, build_for_sm_90
+from tests.gpu.without_gpu import SM_90, build_for_sm_90, indices_by_thread
+
+WARP, SECTOR_BYTES = 32, 32
 
 
 @kernel(out=lambda x, mean, factor: ArraySpec("float32", (len(x), x.shape[3], *x.shape[1:3])))
@@ -56,6 +58,18 @@ def by_hand(function, *args):
     return disassemble(to_cubin(ptx, SM_90))
 
 
+def store_sectors(a_kernel, *args):
+    """The 32-byte sectors that each warp's `out[i] = ...` touches, over the fewest that hold `out`.
+
+    The threads' indices come from the kernel's own grid, under Numba's simulator.
+    """
+    out = a_kernel.output_specs(*args)
+    places = [np.ravel_multi_index(i, out.shape) for i in indices_by_thread(out.shape)]
+    sectors = np.array(places) * out.dtype.itemsize // SECTOR_BYTES
+    touched = sum(len(set(sectors[first : first + WARP])) for first in range(0, len(places), WARP))
+    return touched / len(set(sectors))
+
+
 def instructions():
     """All the instructions of a kernel, each of which runs at most once for an element."""
     vector = np.ones(3, "float32")
@@ -65,13 +79,15 @@ def instructions():
         work, value = f"instructions of x * factor, rank {rank}", count / flat
         note = f"{count} against {flat}"
         yield Row(work, "a flat kernel by hand", value, value, value, at_most=1.5, note=note)
-    for work, code in {
-        "3x3 stencil": ours(blur, np.ones((2, 2), "float32")),
-        "normalise, NHWC to NCHW": ours(normalise, np.ones((2, 2, 2, 3), "uint8"), vector, vector),
+    for work, call in {
+        "3x3 stencil": (blur, np.ones((9, 7), "float32")),
+        "normalise, NHWC to NCHW": (normalise, np.ones((2, 5, 7, 3), "uint8"), vector, vector),
     }.items():
+        code = ours(*call)
         yield figure(
             work, divisions(code), "divisions", at_most=0, note=f"{len(code)} instructions"
         )
+        yield figure(work, store_sectors(*call), "x the fewest sectors stored", at_most=1)
 
 
 def launches():

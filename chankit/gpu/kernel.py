@@ -69,9 +69,11 @@ class Kernel:
         """
         if keywords or len(args) != len(self._names):
             args = self._bind(args, keywords)
-        if type(out) is DeviceArray or not (out is None or is_specs(out)):
-            return self._queue(args, out, GIVEN, self._shapes.out and self._shapes.declared(args))
-        return self._make(args, out, None)
+        if type(out) is DeviceArray and self._repeat(args, out):
+            return out
+        if out is None or is_specs(out):
+            return self._make(args, out, None)
+        return self._queue(args, out, GIVEN, self._shapes.declared(args))
 
     def reusing(self, spare: DeviceArray, *args: Any) -> Any:
         """As a call, but the result is `spare`, if the kernel is `inplace` and that fits."""
@@ -93,6 +95,33 @@ class Kernel:
             return str(self.__qualname__)
         return Kernel, (self.function, self._shapes.out, self.over, self.inplace)
 
+    def _repeat(self, args: tuple[Any, ...], out: DeviceArray) -> bool:
+        """Queue a call that has a plan and needs no more care, or else return False.
+
+        This is `_queue` for the commonest calls, and quicker. It makes the same key.
+        """
+        engine, target, view = out._engine, out._memory, out._view
+        forms, values, reads = [engine.backend.target, view.dtype, view.shape], [view], []
+        for arg in args:
+            if type(arg) is DeviceArray:
+                if arg._engine is not engine or (memory := arg._memory) is target:
+                    return False
+                if (arg := arg._view).allocation.owner is not None:
+                    return False
+                reads.append(memory)
+                forms += (arg.dtype, arg.shape)
+            elif type(arg) is int and arg.bit_length() > 63:
+                return False
+            else:
+                forms.append(type(arg))  # No plan has a type that needs converting.
+            values.append(arg)
+        plan = self._plans.get(tuple(forms))
+        if plan is None or not out._writeable or view.allocation.owner is not None:
+            return False
+        work = partial(plan.launch, tuple(values))
+        engine.current_stream()._submit(self.__name__, work, reads, (target,))
+        return True
+
     def _make(self, args: tuple[Any, ...], specs: Specs | None, spare: DeviceArray | None) -> Any:
         """Queue a call that was given no array to write."""
         inputs: list[DeviceArray] = []
@@ -113,7 +142,7 @@ class Kernel:
     def _queue(self, args: tuple[Any, ...], out: Any, source: int, declared: Specs | None) -> Any:
         arrays: list[DeviceArray] = []  # The outputs, and then the inputs.
         over = None if self.over is None else self._shapes.over(args)
-        forms: list[Hashable] = [source, declared, over]
+        forms: list[Hashable] = []
         values = unwrap((out, *args), self._labels, forms, arrays)
         if not arrays:
             self._shapes.check_out(out, declared, args)
@@ -127,8 +156,10 @@ class Kernel:
             memories.append(memory)
         stream = engine.current_stream()
 
-        forms.append(engine.backend.target)
-        if (plan := self._plans.get(key := tuple(forms))) is None:
+        key = (engine.backend.target, *forms)
+        if source != GIVEN or self._shapes.has_functions:
+            key += ((source, declared, over),)
+        if (plan := self._plans.get(key)) is None:
             if source == GIVEN:
                 self._shapes.check_out(out, declared, args)
             plan = self._plan(engine.backend, over, args, out, values, source)

@@ -34,6 +34,7 @@ class ShapeRules:
         self._out_name, *self._names = names
         self._over = over
         self.out = out if out is None or callable(out) else _as_specs(out)
+        self.has_functions = callable(out) or callable(over)  # Numbers may then decide shapes.
         if not (over is None or callable(over) or over in self._names):
             raise ValueError(f"over={over!r} is not an argument of kernel {self._name!r}")
 

@@ -87,6 +87,15 @@ def build_for_sm_90(kernel, *args):
     return bind.call_args.args[0]
 
 
+def indices_by_thread(shape):
+    """The index that each of a GPU's threads takes, in the order of the threads."""
+    taken = []
+    run = cuda_grid.over_grid(taken.append, len(shape))
+    for piece in cuda_grid.pieces(shape):
+        simulate(run, piece.threads, 1, (*piece, ()))
+    return taken
+
+
 def last_ptx(kernel):
     """The PTX of the last form of `kernel` that was built for `simulated`."""
     built = [each for each in kernel._programs.values() if isinstance(each, SimulatedProgram)]

@@ -46,8 +46,10 @@ class Launcher:
 
     def launch(self, configuration: Configuration, values: Values, queue: Any) -> None:
         self._store(self._words, 0, *_varying(values, []))
-        stream = queue.stream
-        returned = driver.cuLaunchKernel(self._function, *configuration, stream, self._address, 0)
+        gx, gy, gz, bx, by, bz, shared = configuration  # Quicker than a star in the call.
+        returned = driver.cuLaunchKernel(
+            self._function, gx, gy, gz, bx, by, bz, shared, queue.stream, self._address, 0
+        )
         if returned[0]:
             check("cuLaunchKernel", returned)
 

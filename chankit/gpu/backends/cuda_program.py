@@ -57,12 +57,10 @@ class CudaProgram(Program):
         self._function = check("cuModuleGetFunction", found)
 
     def fixed_to(self, shape: Shape, values: Values) -> Launch:
-        launches = [
-            partial(
-                Launcher(self._function, each.parameters(), values).launch, each.configuration()
-            )
-            for each in pieces(shape)
-        ]
+        launches: list[Launch] = []
+        for piece in pieces(shape):
+            launcher = Launcher(self._function, piece.parameters(), values)
+            launches.append(partial(launcher.launch, piece.configuration()))
         return launches[0] if len(launches) == 1 else partial(_in_turn, launches)
 
 

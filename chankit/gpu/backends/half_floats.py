@@ -70,7 +70,7 @@ def _shorten(builder: Any, bits: Any, count: int) -> Any:
 
 
 def _round_to_odd(builder: Any, double: Any) -> Any:
-    """A `float32` whose last bit tells that it is inexact, so a second rounding sees no false tie."""
+    """A `float32` that is odd if it is inexact, so that a second rounding sees no false tie."""
     single = builder.fptrunc(double, F32)
     back = builder.fpext(single, double.type)
     # With equal signs, floats are ordered by size as their bits are.

@@ -19,7 +19,7 @@ def launches_do_nothing():
 
 
 def launches():
-    return gpu.launches(timed=launches_do_nothing, where="the fake driver")
+    return gpu.launches(2000, 31, timed=launches_do_nothing, where="the fake driver")
 
 
 if __name__ == "__main__":
