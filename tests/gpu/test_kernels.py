@@ -126,6 +126,40 @@ def test_a_new_out_starts_at_zero_and_a_given_one_does_not(device):
     assert not histogram(device.upload(image[:0])).to_host().any()
 
 
+@kernel(over=lambda x, rows: rows)
+def softmax(i, out, x, rows):
+    total = 0.0
+    for j in range(x.shape[1]):
+        total += math.exp(x[i, j])
+    for j in range(x.shape[1]):
+        out[i, j] = math.exp(x[i, j]) / total
+
+
+def test_over_can_be_a_function_and_a_new_out_then_starts_at_zero(device):
+    x = random.random((3, 5))
+    expected, there = np.exp(x) / np.exp(x).sum(1, keepdims=True), device.upload(x)
+    for rows in (3, 2, 0):
+        assert_allclose(softmax(there, rows).to_host(), [*expected[:rows], *0 * x[rows:]])
+    for rows in (1, 2):
+        given = softmax(there, rows, out=device.upload(np.ones((3, 5)))).to_host()
+        assert_allclose(given, [*expected[:rows], *np.ones((3 - rows, 5))])
+
+
+def test_over_can_give_a_shape_but_nothing_else(checked):
+    def corner(shape):
+        return kernel(over=lambda x, y: shape)(add.function)
+
+    x = checked.upload(np.ones((2, 3)))
+    assert corner([1, 2])(x, x).to_host().tolist() == [[2, 2, 0], [0, 0, 0]]
+    for error, words, shape in [
+        (TypeError, "a length or a shape, not 1.5", 1.5),
+        (ValueError, "a length or a shape, not -1", -1),
+        (ValueError, "runs over what over= gives.* index past", (3, 3)),
+    ]:
+        with pytest.raises(error, match=words):
+            corner(shape)(x, x)
+
+
 def test_threads_that_add_to_one_float_lose_nothing(device):
     assert total(device.upload(np.ones(500_000))).to_host() == 500_000
 
@@ -177,6 +211,39 @@ def test_floats_are_not_stored_in_an_integer_out_that_nobody_chose(device):
             halve(x)
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_checked_device_warns_of_an_integer_that_overflows_an_out_that_nobody_chose(checked):
+    small, large = checked.upload_batch([np.array([200], "uint8"), np.array([1000])])
+    assert add(small, large, out=ArraySpec("uint8")).to_host() == 176
+    assert add(small, checked.upload(np.array([55]))).to_host() == 255
+    with pytest.warns(RuntimeWarning, match="overflow in kernel 'add'.* out="):
+        assert add(small, large).to_host() == 176
+
+
+@kernel
+def returns(i, out, x):
+    return x[i] + out[i]
+
+
+@kernel
+def renames(i, out, x):
+    out = x[i]  # noqa: F841
+
+
+@kernel
+def returns_the_old_value(i, out, x):
+    return atomic_add(out, i, x[i])
+
+
+def test_a_result_that_never_reaches_out_is_refused(device):
+    x = device.upload(np.ones(2))
+    with pytest.raises(TypeError, match="'returns' returns a value and never writes out"):
+        returns(x)
+    with pytest.raises(TypeError, match="'renames' assigns to the name out"):
+        renames(x)
+    assert returns_the_old_value(x, out=x.copy()).to_host().tolist() == [2, 2]
+
+
 @kernel
 def write_input(i, out, x):
     x[i] = 1
@@ -201,6 +268,8 @@ def test_atomic_add_takes_the_same_dtypes_everywhere(device):
 def test_bad_arguments_are_named(device):
     x, elsewhere = device.zeros(4), get_device("cpu:1").zeros(4)
     image = device.zeros((2, 2), "float32")
+    add(x, x, out=device.empty(4))  # A call that repeats an earlier one is checked no less.
+    scale(x, 1, out=device.empty(4))
     for error, words, call in [
         (TypeError, "y is a host array", lambda: add(x, np.zeros(4))),
         (TypeError, "out is a host array", lambda: add(x, x, out=np.zeros(4))),
@@ -211,7 +280,10 @@ def test_bad_arguments_are_named(device):
         (TypeError, "kernel 'add': missing .* 'y'", lambda: add(x)),
         (TypeError, "image must be a DeviceArray", lambda: histogram(3)),
         (OverflowError, "factor", lambda: scale(x, 1 << 63)),
+        (OverflowError, "np.uint64", lambda: scale(x, 1 << 63, out=x.copy())),
+        (ValueError, "read-only", lambda: add(x, x, out=x.copy().read_only())),
         (ValueError, "y is on cpu:1", lambda: add(x, elsewhere)),
+        (ValueError, "y is on cpu:1", lambda: add(x, elsewhere, out=x.copy())),
         (ValueError, "out is on cpu:1", lambda: add(x, x, out=elsewhere)),
         (ValueError, "index past y", lambda: add(x, x[:3])),
         (ValueError, r"out has shape \(3,\)", lambda: add(x, x, out=x[:3])),
