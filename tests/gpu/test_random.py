@@ -1,5 +1,7 @@
 """`uniform` and `normal`."""
 
+from statistics import NormalDist
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -62,11 +64,11 @@ def test_all_64_bits_of_both_arguments_count():
 
 
 def test_the_draws_have_their_distributions_and_are_independent(device):
-    from scipy import stats
-
     flat, bell = drawn(device, 1, 0, 200_000)
-    assert stats.kstest(flat, "uniform").pvalue > 0.01
-    assert stats.kstest(bell, "norm").pvalue > 0.01
+    levels = np.linspace(0.001, 0.999, 50)
+    assert_allclose([(flat < level).mean() for level in levels], levels, atol=0.004)
+    below = [(bell < NormalDist().inv_cdf(level)).mean() for level in levels]
+    assert_allclose(below, levels, atol=0.004)
     series = [flat, bell, abs(bell), np.roll(flat, 1), drawn(device, 2, 0, len(flat))[0]]
     assert_allclose(np.corrcoef(series), np.eye(len(series)), atol=0.01)
 
