@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 from numba import cuda
 
+from chankit.gpu.backends.cuda_linking import note_if_too_new
+
 T = TypeVar("T")
 
 _BLOCK_THREADS = 256
@@ -44,6 +46,7 @@ def on(number: int, work: Callable[[PlainCuda], T]) -> T:
         try:
             return work(PlainCuda())
         except Exception as error:
+            note_if_too_new(error)
             traceback.clear_frames(error.__traceback__)
             raise
         finally:

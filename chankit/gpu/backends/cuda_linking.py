@@ -33,7 +33,7 @@ def to_cubin(ptx: str, capability: tuple[int, int]) -> bytes:
 
 def note_if_too_new(error: Exception) -> bool:
     """If Numba's own linking failed because nvJitLink is too old, add the remedy to its error."""
-    if too_new := bool(_TOO_NEW.search(str(error))):
+    if too_new := bool(_TOO_NEW.search(str(error))) or "ERROR_OUTDATED_LIBRARY" in str(error):
         error.add_note(_remedy())
     return too_new
 

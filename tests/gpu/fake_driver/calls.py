@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from cuda.bindings import nvjitlink
 from cuda.core import Stream
 from numba import cuda
 
@@ -391,3 +392,13 @@ def test_packages_that_do_not_import_are_named_with_a_remedy(monkeypatch, instal
     monkeypatch.setitem(sys.modules, backend.__name__, None)
     with pytest.raises(RuntimeError, match=remedy):
         get_device("cuda")
+
+
+def test_a_linker_too_old_for_a_hand_written_kernel_is_named_with_a_remedy(gpu, monkeypatch):
+    def refuse(signature):  # As nvJitLink 13.0 refuses what NVVM 13.5 makes.
+        raise nvjitlink.nvJitLinkError(nvjitlink.Result.ERROR_OUTDATED_LIBRARY)
+
+    by_hand = cuda.jit(shift.py_func)
+    monkeypatch.setattr(by_hand, "compile", refuse)
+    with pytest.raises(nvjitlink.nvJitLinkError, match="pip install 'nvidia-nvvm=="):
+        gpu.launch(by_hand, 1, 4, gpu.zeros(4), gpu.zeros(4), 1.0)
