@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ _FIXED_WIDTH = frozenset(NUMBERS) - {int}
 
 
 def unwrap(
-    args: Sequence[Any], names: Sequence[str], forms: list[Hashable], arrays: list[DeviceArray]
+    args: Sequence[Any], names: Sequence[str], forms: list[object], arrays: list[DeviceArray]
 ) -> tuple[Any, ...]:
     """What a back end takes for `args`. Every launch runs this, so it does no more than it must.
 

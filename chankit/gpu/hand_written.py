@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from chankit._core.arrays import is_bfloat16
@@ -30,7 +30,7 @@ def launch(
     stream = engine.current_stream()
     arrays: list[DeviceArray] = []
     names = _names(len(args))
-    forms: list[Hashable] = []
+    forms: list[object] = []
     values = unwrap(args, names, forms, arrays)
     for array in arrays:
         if array._engine is not engine:

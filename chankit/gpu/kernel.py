@@ -101,7 +101,8 @@ class Kernel:
         This is `_queue` for the commonest calls, and quicker. It makes the same key.
         """
         engine, target, view = out._engine, out._memory, out._view
-        forms, values, reads = [engine.backend.target, view.dtype, view.shape], [view], []
+        forms: list[object] = [engine.backend.target, view.dtype, view.shape]
+        values, reads = [view], []
         for arg in args:
             if type(arg) is DeviceArray:
                 if arg._engine is not engine or (memory := arg._memory) is target:
@@ -142,7 +143,7 @@ class Kernel:
     def _queue(self, args: tuple[Any, ...], out: Any, source: int, declared: Specs | None) -> Any:
         arrays: list[DeviceArray] = []  # The outputs, and then the inputs.
         over = None if self.over is None else self._shapes.over(args)
-        forms: list[Hashable] = []
+        forms: list[object] = []
         values = unwrap((out, *args), self._labels, forms, arrays)
         if not arrays:
             self._shapes.check_out(out, declared, args)
@@ -205,7 +206,7 @@ class Kernel:
         source: int,
     ) -> Plan:
         outputs = out if isinstance(out, tuple) else (out,)
-        kinds = list(map(kind_of, values[1:], self._names))
+        kinds = list(map(kind_of, values[1:], self._names))  # Blame these before `out`.
         kinds.insert(0, kind_of(values[0], "out"))
         shape = self._shapes.domain(over, args, out, outputs)
         fills_out = all(array.shape == shape for array in outputs)

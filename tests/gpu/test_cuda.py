@@ -56,7 +56,8 @@ def test_the_gpu_benchmarks_run_to_their_end_on_the_fake_driver(run_on_fake):
         sys.modules.update(dict.fromkeys(["optree", "tqdm", "tabulate", "graphviz"]))
         import tests.gpu.fake_driver.emulation
         from benchmarks import gpu, harness
-        print(harness.table([*gpu.overlap(nbytes=256, batches=2), *gpu.launches(count=2, rounds=1)]))
+        rows = [*gpu.overlap(nbytes=256, batches=2), *gpu.launches(count=2, rounds=1)]
+        print(harness.table(rows))
     """
     assert run_on_fake("-c", source).stdout.count("cuda:0") == 4
 
