@@ -65,7 +65,7 @@ def test_the_gpu_benchmarks_run_to_their_end_on_the_fake_driver(run_on_fake):
 @needs_linux
 @pytest.mark.parametrize(
     ("init", "hidden", "warning"),
-    [("100", "nothing", None), ("803", "nothing", "did not start"), ("0", "cuda", "chankit[cuda]")],
+    [("100", "nothing", None), ("803", "nothing", "did not start"), ("0", "cuda", "pip install")],
 )
 def test_only_a_missing_gpu_is_passed_over_in_silence(run_on_fake, init, hidden, warning):
     source = f"import sys; sys.modules[{hidden!r}] = None; import chankit.gpu as gpu"

@@ -14,6 +14,9 @@ from tests.gpu.test_exchange import Foreign
 pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")
 
 halves = pytest.mark.parametrize("half", [np.float16, bfloat16])
+back_ends = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
+)
 
 
 def every_value(half):
@@ -37,12 +40,14 @@ def assert_same(actual, expected):
 
 
 @halves
+@back_ends
 def test_a_load_is_exact(device, half):
     x = every_value(half).reshape(256, 256)
     assert_same(device.upload(x).astype("float32").to_host(), x.astype("float32"))
 
 
 @halves
+@back_ends
 def test_a_store_rounds_to_nearest_even(device, half):
     anything = np.random.default_rng(0).integers(1 << 32, size=50_000, dtype="uint32")
     x = np.concatenate([*around_ties(half, np.float32), anything.view("float32")])

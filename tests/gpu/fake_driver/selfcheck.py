@@ -3,6 +3,7 @@
 `test_cuda.py` runs this under the fake.
 """
 
+import gc
 import json
 import sys
 
@@ -33,6 +34,9 @@ def run_check(tmp_path, monkeypatch):
     yield run
     with gpu._backend:  # Work that was wrongly left undone must run while its memory lasts.
         check("cuCtxSynchronize", driver.cuCtxSynchronize())
+    gc.collect()
+    for device in discovery._devices.values():  # The fake has only 1 GiB for all the tests.
+        device.trim()
 
 
 def errors_in(report):
