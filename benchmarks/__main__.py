@@ -27,6 +27,7 @@ MODULES = {
     "services": [],
     "demo": [],
     "gpu": [],
+    "without_gpu": [],
     "graph": [],
     "testing": ["speed", "seam"],
 }

@@ -18,6 +18,7 @@ from tests.gpu.without_gpu import last_ptx, run_as_cuda
 from tests.support import ROOT
 
 SUITE = sorted(map(str, (ROOT / "tests/gpu").glob("test_*.py")))
+ONLY_ON_FAKE = [f"tests/gpu/fake_driver/{name}.py" for name in ("calls", "captures", "selfcheck")]
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="the fake driver is for Linux")
 
@@ -40,9 +41,9 @@ def run_on_fake(tmp_path_factory):
 @needs_linux
 @pytest.mark.timeout(300)
 def test_the_device_suite_and_the_drivers_rules_hold_on_the_fake_driver(run_on_fake):
-    options = ["-q", "-m", "cuda and not heavy", "-p", "tests.gpu.fake_driver.emulation"]
+    options = ["-q", "-m", "cuda and not heavy", "-p", "tests.gpu.fake_driver.plugin"]
     options += ["-p", "no:cacheprovider", "-Werror::pytest.PytestUnraisableExceptionWarning"]
-    finished = run_on_fake("-m", "pytest", *options, "tests/gpu/fake_driver/calls.py", *SUITE)
+    finished = run_on_fake("-m", "pytest", *options, *ONLY_ON_FAKE, *SUITE)
     summary = finished.stdout.splitlines()[-1]
     assert "skipped" not in summary
     assert int(re.search(r"(\d+) passed", summary)[1]) > 80
@@ -55,15 +56,16 @@ def test_the_gpu_benchmarks_run_to_their_end_on_the_fake_driver(run_on_fake):
         sys.modules.update(dict.fromkeys(["optree", "tqdm", "tabulate", "graphviz"]))
         import tests.gpu.fake_driver.emulation
         from benchmarks import gpu, harness
-        print(harness.table([*gpu.overlap(nbytes=256, batches=2), *gpu.launches(count=2)]))
+        rows = [*gpu.overlap(nbytes=256, batches=2), *gpu.launches(count=2, rounds=1)]
+        print(harness.table(rows))
     """
-    assert run_on_fake("-c", source).stdout.count("cuda:0") == 3
+    assert run_on_fake("-c", source).stdout.count("cuda:0") == 4
 
 
 @needs_linux
 @pytest.mark.parametrize(
     ("init", "hidden", "warning"),
-    [("100", "nothing", None), ("803", "nothing", "did not start"), ("0", "cuda", "chankit[cuda]")],
+    [("100", "nothing", None), ("803", "nothing", "did not start"), ("0", "cuda", "pip install")],
 )
 def test_only_a_missing_gpu_is_passed_over_in_silence(run_on_fake, init, hidden, warning):
     source = f"import sys; sys.modules[{hidden!r}] = None; import chankit.gpu as gpu"

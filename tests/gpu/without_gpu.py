@@ -8,13 +8,12 @@ That runs some thousands of elements a second, so keep the arrays small.
 
 import threading
 from functools import partial
-from math import prod
 from types import FunctionType
 from unittest import mock
 
 from chankit._core.nested import map_leaves
 from chankit.gpu import Device
-from chankit.gpu.backends import cuda_program
+from chankit.gpu.backends import cuda_grid, cuda_program
 from chankit.gpu.backends.cpu import CpuBackend
 from chankit.gpu.backends.interface import Program
 
@@ -54,13 +53,14 @@ def simulate(function, grid, block, args):
 class SimulatedProgram(Program):
     def __init__(self, function, signature):
         self.ptx, self.cubin, self.typed = compile_for_sm_90(function, signature)
-        self._loop = cuda_program.grid_stride_loop(function, signature.ndim)
+        self._over_grid = cuda_grid.over_grid(function, signature.ndim)
 
     def bind(self, shape, args):
         return partial(self._run, shape, args)
 
     def _run(self, shape, args):
-        simulate(self._loop, 2, 3, (prod(shape), shape, args))
+        for piece in cuda_grid.pieces(shape):
+            simulate(self._over_grid, piece.threads // 4 + 1, 4, (*piece, args))
 
 
 class SimulatedBackend(CpuBackend):
@@ -80,8 +80,23 @@ def run_as_cuda(kernel, *args, **keywords):
     return map_leaves(lambda array: array.to_host(), result)
 
 
+def build_for_sm_90(kernel, *args):
+    """The program that this call would run, with its `ptx` and `cubin`. Nothing runs."""
+    with mock.patch.object(SimulatedProgram, "bind", autospec=True) as bind:
+        kernel(*simulated.upload_batch(args)).ready.wait()
+    return bind.call_args.args[0]
+
+
+def indices_by_thread(shape):
+    """The index that each of a GPU's threads takes, in the order of the threads."""
+    taken = []
+    run = cuda_grid.over_grid(taken.append, len(shape))
+    for piece in cuda_grid.pieces(shape):
+        simulate(run, piece.threads, 1, (*piece, ()))
+    return taken
+
+
 def last_ptx(kernel):
     """The PTX of the last form of `kernel` that was built for `simulated`."""
-    return [each.ptx for each in kernel._programs.values() if isinstance(each, SimulatedProgram)][
-        -1
-    ]
+    built = [each for each in kernel._programs.values() if isinstance(each, SimulatedProgram)]
+    return built[-1].ptx

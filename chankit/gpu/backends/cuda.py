@@ -1,8 +1,4 @@
-"""A GPU, through the CUDA driver: non-blocking streams, pooled events and pinned memory.
-
-It uses the device's primary context, as PyTorch, CuPy and Numba do. Each call pushes that context
-and pops it again, so any thread can call, and its own current device stays as it was.
-"""
+"""A GPU, through the CUDA driver: non-blocking streams, pooled events and pinned memory."""
 
 from __future__ import annotations
 
@@ -14,10 +10,12 @@ from typing import Any
 import numpy as np
 from cuda.bindings import nvjitlink
 
-from chankit.gpu.backends.cuda_driver import check, driver
-from chankit.gpu.backends.cuda_events import Clock, CudaMarker, EventPool, make_wait
+from chankit.gpu.backends.cuda_captures import Captures
+from chankit.gpu.backends.cuda_driver import CudaContext, CudaError, check, driver
+from chankit.gpu.backends.cuda_events import Clock, CudaMarker, EventPool, WatchedQueue, make_wait
 from chankit.gpu.backends.cuda_interop import CudaInterop
-from chankit.gpu.backends.cuda_program import CudaProgram, start_link
+from chankit.gpu.backends.cuda_linking import start_link
+from chankit.gpu.backends.cuda_program import CudaProgram
 from chankit.gpu.backends.interface import (
     DLPACK_CUDA,
     Allocation,
@@ -35,12 +33,12 @@ HOST_PORTABLE = 1
 CLOCK_SECONDS = 10.0  # The GPU gives times as float32 milliseconds since an event; renew that.
 
 
-class CudaQueue(Queue):
+class CudaQueue(WatchedQueue):
     def __init__(self, backend: CudaBackend) -> None:
         self._backend = backend
         self.stream = check("cuStreamCreate", driver.cuStreamCreate(STREAM_NON_BLOCKING))
         self.handle = int(self.stream)
-        self.watched: CudaMarker | None = None  # The last that the host asked to hear of.
+        backend.captures.add(self.handle)
 
     def wait(self, marker: Marker) -> None:
         make_wait(self.stream, marker)
@@ -60,11 +58,11 @@ class CudaQueue(Queue):
             check("cuMemsetD8Async", driver.cuMemsetD8Async(target.address, 0, nbytes, self.stream))
 
     def launch(self, program: Any, shape: Shape, out: Any, args: tuple[Any, ...]) -> None:
-        program.launch(self.stream, shape, (out, *args))
+        program.fixed_to(shape, (out, *args))((out, *args), self)
 
     def record(self, causes: Sequence[Marker] = (), timed: bool = False) -> Marker:
         # `causes` need no tracking: once a GPU's work has failed, all its later work does.
-        marker = CudaMarker(self._backend, self, self._backend.clock() if timed else None)
+        marker = CudaMarker(self._backend.events, self, self._backend.clock() if timed else None)
         check("cuEventRecord", driver.cuEventRecord(marker.event, self.stream))
         self.last = marker
         return marker
@@ -75,7 +73,7 @@ class CudaBackend(Backend):
         self.name = self.target = f"cuda:{number}"
         self.dlpack_device = (DLPACK_CUDA, number)
         check("cuInit", driver.cuInit(0))
-        device = check("cuDeviceGet", driver.cuDeviceGet(number))
+        self._device = device = check("cuDeviceGet", driver.cuDeviceGet(number))
 
         def attribute(name: str) -> int:
             which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -84,23 +82,26 @@ class CudaBackend(Backend):
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         self._capability = (major, minor)
         _check_toolkit(self._capability)
-        self._processors = attribute("MULTIPROCESSOR_COUNT")
+        model = check("cuDeviceGetName", driver.cuDeviceGetName(256, device)).partition(b"\0")[0]
+        self.hardware = f"{model.decode(errors='replace')}, compute capability {major}.{minor}"
         self.cache_limit = check("cuDeviceTotalMem", driver.cuDeviceTotalMem(device)) // 2
-        self._context = check("cuDevicePrimaryCtxRetain", driver.cuDevicePrimaryCtxRetain(device))
-        self.events = EventPool()
-        self.interop = CudaInterop(self)
+        self._context = CudaContext(self.name, device)
+        self.events = EventPool(self._context)
+        self.captures = Captures(number)
+        self.interop = CudaInterop(self, self.events, self.captures)
+        self._peers: set[Backend] = {self}
         self._clock: Clock | None = None
         with self:
             self._idle_queue = CudaQueue(self)
 
     def __enter__(self) -> None:
-        check("cuCtxPushCurrent", driver.cuCtxPushCurrent(self._context))
+        self._context.__enter__()
 
     def __exit__(self, *exception: object) -> None:
-        check("cuCtxPopCurrent", driver.cuCtxPopCurrent())
+        self._context.__exit__()
 
     def allocate(self, nbytes: int, pinned: bool) -> Allocation:
-        with self:
+        with self._context.relaxed():
             if not pinned:
                 return Allocation(int(check("cuMemAlloc", driver.cuMemAlloc(nbytes))), nbytes)
             address = int(check("cuMemHostAlloc", driver.cuMemHostAlloc(nbytes, HOST_PORTABLE)))
@@ -109,7 +110,7 @@ class CudaBackend(Backend):
 
     def free(self, allocation: Allocation, pinned: bool) -> None:
         call = "cuMemFreeHost" if pinned else "cuMemFree"
-        with self:
+        with self._context.relaxed():
             check(call, getattr(driver, call)(allocation.address))
 
     def open_queue(self) -> Queue:
@@ -117,14 +118,31 @@ class CudaBackend(Backend):
             return CudaQueue(self)
 
     def compile(self, function: Callable[..., None], signature: Signature) -> Program:
-        with self:
-            return CudaProgram(function, signature, self._capability, self._processors)
+        with self._context.relaxed():
+            return CudaProgram(function, signature, self._capability)
 
-    def fence(self) -> Marker:
-        # A consumer's stream may be unknown, or gone by now. The context covers every stream.
-        with self:
-            marker = CudaMarker(self, None)
-            check("cuCtxRecordEvent", driver.cuCtxRecordEvent(self._context, marker.event))
+    def connect(self, peer: Backend) -> None:
+        assert isinstance(peer, CudaBackend)
+        if peer not in self._peers:
+            # No answer is an error: without access, the driver copies by way of the host.
+            with self._context.relaxed():
+                if driver.cuDeviceCanAccessPeer(self._device, peer._device)[1]:
+                    driver.cuCtxEnablePeerAccess(peer._context.handle, 0)
+            self._peers.add(peer)
+
+    def fence(self) -> Marker | None:
+        # A consumer's stream may be unknown, or gone by now. The context covers every stream, but
+        # to record on it would ruin a capture.
+        streams = self.captures.known_streams()
+        try:
+            with self:
+                marker = CudaMarker(self.events, None)
+                if self.captures.on_any(streams):
+                    return None
+                recorded = driver.cuCtxRecordEvent(self._context.handle, marker.event)
+            check("cuCtxRecordEvent", recorded)
+        except CudaError:
+            return None
         return marker
 
     def trim(self) -> None:
@@ -133,7 +151,7 @@ class CudaBackend(Backend):
 
     def clock(self) -> Clock:
         if self._clock is None or time.perf_counter() - self._clock.started > CLOCK_SECONDS:
-            self._clock = Clock(self, self._idle_queue.stream)
+            self._clock = Clock(self.events, self._idle_queue.stream)
         return self._clock
 
 

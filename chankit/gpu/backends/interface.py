@@ -17,10 +17,16 @@ from numpy.typing import NDArray
 
 Shape: TypeAlias = tuple[int, ...]
 HostArray: TypeAlias = NDArray[Any]
+Values: TypeAlias = tuple[Any, ...]  # A kernel's `out` and arguments: views, numbers and tuples.
+Launch: TypeAlias = Callable[[Values, Any], None]  # Queues a kernel on the given `Queue`.
 
 # The type of a kernel's argument, in a form that is quick to build and to hash. A number is
 # NumPy's character for its dtype ("f"); an array adds its dimensions ("f2"); a tuple is a tuple.
 Kind: TypeAlias = "str | tuple[Kind, ...]"
+
+# The kind of each type of number that both back ends compute with.
+NUMBERS: dict[type, str] = {np.dtype(char).type: char for char in "?bhilqBHILQfdFD"}
+NUMBERS |= {bool: "?", int: "q", float: "d", complex: "D"}
 
 DLPACK_CPU, DLPACK_CUDA, DLPACK_PINNED = 1, 2, 3
 
@@ -55,6 +61,9 @@ class View:
     @property
     def offset(self) -> int:
         return self.address - self.allocation.address
+
+    def flat(self) -> View:
+        return View(self.allocation, (self.size,), self.dtype, self.offset)
 
     def on_host(self) -> HostArray:
         return np.ndarray(self.shape, self.dtype, self.allocation.host, self.offset)
@@ -130,12 +139,21 @@ class Signature(NamedTuple):
     ndim: int  # Of the shape that it runs over.
     out: Kind
     args: tuple[Kind, ...]
+    fills_out: bool = False  # Whether each output has just the shape that it runs over.
 
 
 class Program:
     """A compiled kernel. `typed` is Numba's result for the function of one element."""
 
     typed: Any
+
+    def for_unchosen_out(self) -> Program:
+        """The program for a call in which nobody chose the dtype of `out`."""
+        return self
+
+    def fixed_to(self, shape: Shape, values: Values) -> Launch | None:
+        """A quick launch for just these shapes, if any. It takes only addresses from its views."""
+        return None
 
 
 class Queue(ABC):
@@ -173,6 +191,7 @@ class Backend(ABC):
     """One device. `with backend:` lets the calling thread use its queues."""
 
     name: str
+    hardware: str  # For people to read.
     target: Hashable  # Back ends with equal targets share programs.
     cache_limit: int  # The default for how many idle bytes the pool may keep.
     dlpack_device: tuple[int, int]
@@ -202,8 +221,14 @@ class Backend(ABC):
     def compile(self, function: Callable[..., None], signature: Signature) -> Program: ...
 
     def fence(self) -> Marker | None:
-        """A marker after all that any library has queued here, if others can queue work."""
-        return None
+        """A marker after all that any library has queued here, or `None` if none can be had now.
+
+        Only a back end on which other libraries queue work needs it.
+        """
+        raise NotImplementedError
+
+    def connect(self, peer: Backend) -> None:  # noqa: B027
+        """Prepare for copies between this back end and `peer`."""
 
     def host_access(self, allocation: Allocation, write: bool) -> None:  # noqa: B027
         """Hear that the host is about to touch this memory. Only a race checker cares."""
