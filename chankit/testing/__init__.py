@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from chankit.testing.checked import StreamRace, checked_device
-    from chankit.testing.errors import Deadlock, Stuck, TooManySchedules, TooManySteps, Unrepeatable
-    from chankit.testing.exploration import Explored, explore
+    from chankit.testing.errors import Deadlock, Stuck, TooManySteps, Unrepeatable
+    from chankit.testing.exploration import Explored, TooManySchedules, explore
     from chankit.testing.schedule import Schedule
     from chankit.testing.strategies import arrays, schedules
 
@@ -31,8 +31,8 @@ __all__ = [
 
 _NAMES_BY_MODULE = {
     "checked": ("StreamRace", "checked_device"),
-    "errors": ("Deadlock", "Stuck", "TooManySchedules", "TooManySteps", "Unrepeatable"),
-    "exploration": ("Explored", "explore"),
+    "errors": ("Deadlock", "Stuck", "TooManySteps", "Unrepeatable"),
+    "exploration": ("Explored", "TooManySchedules", "explore"),
     "schedule": ("Schedule",),
     "strategies": ("arrays", "schedules"),
 }

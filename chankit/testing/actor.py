@@ -5,24 +5,36 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from chankit._core.strand import Strand, ThreadStrand
-from chankit._core.threads import Daemon
 from chankit.testing.choosers import Site
 
 if TYPE_CHECKING:
-    from chankit.testing.loop import VirtualLoop
+    import asyncio
+
+_here = threading.local()
 
 
-class Actor(Daemon):
+class Loop(Protocol):
+    """The event loop that an actor is running."""
+
+    serving: bool  # whether it runs on when it has no tasks
+
+    def watches_files(self) -> bool: ...
+
+    def unfinished_tasks(self) -> list[asyncio.Task[object]]: ...
+
+
+class Actor:
     """A real thread that runs only in its turn. An event loop and all its coroutines are one."""
 
-    def __init__(self, live: Callable[[Actor], None], name: str, serial: int) -> None:
-        super().__init__(live, name, self)
+    thread: threading.Thread
+
+    def __init__(self, serial: int) -> None:
         self.serial = serial
         self.strand: ThreadStrand | None = None
-        self.loop: VirtualLoop | None = None  # while it is running one
+        self.loop: Loop | None = None  # while it is running one
         # It is blocked while it has `until`: until that holds, or until the deadline.
         self.until: Callable[[], object] | None = None
         self.deadline = math.inf
@@ -34,9 +46,13 @@ class Actor(Daemon):
         self.ended = False
         self.gone = False  # whether it has left the simulation, by ending or by being stuck
         self.calls = self.choices = 0  # how many it has begun, and how many came since the latest
-        self._begun = False
+        self.started = False  # whether its thread has been
         self._gate = threading.Lock()
         self._gate.acquire()
+
+    @property
+    def name(self) -> str:
+        return self.thread.name
 
     def can_run(self, now: float) -> bool:
         return self.until is None or self.struck or self.deadline <= now or bool(self.until())
@@ -45,13 +61,17 @@ class Actor(Daemon):
         self.previous_verb, self.site = self.site[0], site
         self.calls, self.choices = self.calls + 1, 0
 
+    def settle_in(self) -> None:
+        """On its own thread, become `this_actor()`."""
+        _here.actor = self
+
     def resume(self) -> None:
         """Give it the turn."""
-        if self._begun:
+        if self.started:
             self._gate.release()
         else:
-            self._begun = True
-            self.start()
+            self.started = True
+            self.thread.start()
 
     def await_turn(self) -> None:
         self._gate.acquire()
@@ -61,7 +81,9 @@ class Actor(Daemon):
 
 
 def this_actor() -> Actor:
-    actor = threading.current_thread()
-    if not isinstance(actor, Actor):
-        raise RuntimeError("a simulation's event loop runs only in that simulation's own tasks")
+    try:
+        actor: Actor = _here.actor
+    except AttributeError:
+        message = "a simulation's event loop runs only in that simulation's own tasks"
+        raise RuntimeError(message) from None
     return actor

@@ -1,13 +1,5 @@
 """What the kit raises about the code that it runs."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from chankit.testing.exploration import Explored
-
 
 class Deadlock(Exception):
     """Some task waits for what will never come. The message names each, its channel and line."""
@@ -23,18 +15,6 @@ class TooManySteps(RuntimeError):
 
 class Unrepeatable(RuntimeError):
     """The code did different things in two runs of one schedule."""
-
-
-class TooManySchedules(RuntimeError):
-    """There are more schedules than `explore` may run.
-
-    Attributes:
-        explored: those that had been run when this became certain.
-    """
-
-    def __init__(self, message: str, explored: Sequence[Explored[Any]] = ()) -> None:
-        super().__init__(message)
-        self.explored = explored
 
 
 class Unwind(KeyboardInterrupt):

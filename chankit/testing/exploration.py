@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from chankit._core.errors import checked_count
 from chankit._core.frames import short
 from chankit.testing.choosers import Choice, Chooser, Script, format_script
-from chankit.testing.errors import Stuck, TooManySchedules, TooManySteps, Unrepeatable
+from chankit.testing.errors import Stuck, TooManySteps, Unrepeatable
 from chankit.testing.options import MAX_STEPS, STUCK_AFTER
 from chankit.testing.schedule import Schedule, bind
 
@@ -22,6 +22,18 @@ class Explored(NamedTuple, Generic[T]):
     result: T | None
     error: BaseException | None
     schedule: Schedule
+
+
+class TooManySchedules(RuntimeError):
+    """There are more schedules than `explore` may run.
+
+    Attributes:
+        explored: those that had been run when this became certain.
+    """
+
+    def __init__(self, message: str, explored: Sequence[Explored[Any]] = ()) -> None:
+        super().__init__(message)
+        self.explored = explored
 
 
 class _Branch(NamedTuple):

@@ -5,21 +5,19 @@ from __future__ import annotations
 import asyncio
 import functools
 import itertools
-import math
 import selectors
 import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from typing import TYPE_CHECKING, Any, Final, TypeVar, TypeVarTuple
+from typing import Any, Final, Protocol, TypeVar, TypeVarTuple
 
 from chankit.tasks.cancellation import failure_in
 from chankit.tasks.task import _running as go_tasks
 from chankit.tasks.task import name_of
 from chankit.testing.actor import this_actor
-
-if TYPE_CHECKING:
-    from chankit.testing.simulation import Simulation
+from chankit.testing.asyncio_hooks import OpenLoop, failed_unnoticed, task_behind
+from chankit.testing.scheduler import Scheduler
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -29,6 +27,23 @@ _MOST_RIVALS: Final = 8
 
 # The real one, from before any run replaces it.
 wrap_future = asyncio.wrap_future
+
+
+class Host(Protocol):
+    """What a loop needs of its simulation."""
+
+    scheduler: Scheduler
+    loops: list[VirtualLoop]
+
+    def turn_loop(self) -> None: ...
+
+    def block(self, until: Callable[[], object], deadline: float) -> None: ...
+
+    def choose_coroutine(self, count: int) -> int: ...
+
+    def start_thread(self, body: Callable[[], object], name: str) -> None: ...
+
+    def report(self, what: str, error: BaseException) -> None: ...
 
 
 class _Numbered:
@@ -50,13 +65,10 @@ class _Future(_Numbered, asyncio.Future[Any]):
     pass
 
 
-class VirtualLoop(asyncio.SelectorEventLoop):
+class VirtualLoop(OpenLoop):
     """Time, the selector, the default executor and the handling of failures are replaced."""
 
-    _scheduled: list[asyncio.TimerHandle]
-    _stopping: bool
-
-    def __init__(self, simulation: Simulation) -> None:
+    def __init__(self, simulation: Host) -> None:
         self.serving = False
         self.serials = itertools.count()
         self._tasks: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
@@ -65,7 +77,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._files = _Selector(self._sleep)
         self._in_threads: set[asyncio.Future[Any]] = set()
         super().__init__(self._files)
-        self._ready = _ReadyQueue(simulation)
+        self.queue_callbacks_in(_ReadyQueue(simulation))
         self.set_task_factory(lambda loop, coro, **keywords: Task(coro, loop=loop, **keywords))
         simulation.loops.append(self)
 
@@ -74,6 +86,9 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def watches_files(self) -> bool:
         return len(self._files.get_map()) > 1  # the first is the loop's own pipe
+
+    def unfinished_tasks(self) -> list[asyncio.Task[Any]]:
+        return sorted(asyncio.all_tasks(self), key=asyncio.Task.get_name)
 
     def run_forever(self) -> None:
         actor = this_actor()
@@ -95,7 +110,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def report_unasked(self) -> None:
         """Do now what asyncio does on collecting a failed task whose outcome nobody asked for."""
         for task in sorted(self._tasks, key=hash):
-            if task._log_traceback:
+            if failed_unnoticed(task):
                 message = "Task exception was never retrieved"
                 self.call_exception_handler(
                     {"message": message, "future": task, "exception": task.exception()}
@@ -145,20 +160,15 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         with asyncio.Runner(loop_factory=lambda: self):
             self.run_forever()
 
-    def _write_to_self(self) -> None:
-        """The scheduler sees for itself that a callback is ready."""
-
     def _sleep(self) -> None:
-        if self._has_work() or self._stopping:
+        if self._has_work() or self.is_stopping():
             self._simulation.turn_loop()
         else:
-            deadline = self._scheduled[0].when() if self._scheduled else math.inf
-            self._simulation.block(self._has_work, deadline)
-        # The loop adds this to the time to see what is due, and the sum has to be greater.
-        self._clock_resolution = math.ulp(self._clock.now)
+            self._simulation.block(self._has_work, self.next_timer())
+        self.make_timers_exact()
 
     def _has_work(self) -> bool:
-        if self._ready or (self._scheduled and self._scheduled[0].when() <= self._clock.now):
+        if self.has_callbacks() or self.next_timer() <= self._clock.now:
             return True
         return self.watches_files() and bool(self._files.poll())
 
@@ -182,23 +192,18 @@ class _ReadyQueue(deque[asyncio.Handle]):
     So the steps of those tasks, and only those, may be overtaken.
     """
 
-    def __init__(self, simulation: Simulation) -> None:
+    def __init__(self, simulation: Host) -> None:
         super().__init__()
         self._simulation = simulation
 
     def popleft(self) -> asyncio.Handle:
         rivals = 1
-        while rivals < min(len(self), _MOST_RIVALS) and _is_step_of_go_task(self[rivals - 1]):
+        while rivals < min(len(self), _MOST_RIVALS) and task_behind(self[rivals - 1]) in go_tasks:
             rivals += 1
         index = self._simulation.choose_coroutine(rivals) if rivals > 1 else 0
         handle = self[index]
         del self[index]
         return handle
-
-
-def _is_step_of_go_task(handle: Any) -> bool:
-    owner = getattr(handle._callback, "__self__", None)
-    return isinstance(owner, asyncio.Task) and owner in go_tasks
 
 
 def _name_behind(func: Callable[..., Any]) -> str:

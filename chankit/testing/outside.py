@@ -11,7 +11,7 @@ import enum
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Final
 
@@ -36,7 +36,8 @@ class Prospect(enum.IntEnum):
 
 
 class Outside:
-    def __init__(self) -> None:
+    def __init__(self, simulated: Container[threading.Thread]) -> None:
+        self._simulated = simulated
         self._earlier_threads = set(threading.enumerate())
         self._outlasted: weakref.WeakSet[Latch] = weakref.WeakSet()
         self._wrapped: list[tuple[Future[Any], asyncio.Future[Any]]] = []
@@ -78,7 +79,7 @@ class Outside:
             thread
             for thread in threading.enumerate()
             if thread not in self._earlier_threads
-            and not isinstance(thread, Actor)
+            and thread not in self._simulated
             and not thread.name.startswith("chankit")
         ]
 

@@ -8,14 +8,12 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from chankit._core.caller import current_strand
 from chankit.tasks.task import Task
 from chankit.testing.loop import VirtualLoop, wrap_future
-
-if TYPE_CHECKING:
-    from chankit.testing.simulation import Simulation
+from chankit.testing.simulation import Simulation
 
 _real_new_event_loop = asyncio.new_event_loop
 _lock = threading.Lock()
@@ -25,7 +23,7 @@ _undo = ExitStack()
 
 def _simulation() -> Simulation | None:
     runtime = current_strand().runtime
-    return cast("Simulation", runtime) if runtime.simulated else None
+    return runtime if isinstance(runtime, Simulation) else None
 
 
 def _new_event_loop() -> asyncio.AbstractEventLoop:

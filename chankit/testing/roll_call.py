@@ -1,6 +1,5 @@
 """Who is left in a run, and where each of them is."""
 
-import asyncio
 from collections.abc import Iterable, Iterator
 from typing import Final
 
@@ -22,7 +21,7 @@ def unfinished(actors: Iterable[Actor]) -> Iterator[Strand]:
         if actor.loop is None:
             yield host
             continue
-        tasks = sorted(asyncio.all_tasks(actor.loop), key=asyncio.Task.get_name)
+        tasks = actor.loop.unfinished_tasks()
         if not tasks and not actor.loop.serving:
             yield host
         for task in tasks:

@@ -53,7 +53,7 @@ class Run:
         context = contextvars.copy_context()
         with patched():
             self._simulation.start_thread(lambda: context.run(self._main, call), self._name)
-            self._scheduler.running = self._simulation.threads[0]
+            self._scheduler.running = self._scheduler.actors[0]
             try:
                 self._scheduler.hand_over(self._scheduler.running)
                 self._watch(self._options.stuck_after)
@@ -68,7 +68,7 @@ class Run:
                 self._report_unasked()  # if every thread ended by itself
                 self._see_off_threads()
                 self._report_failures()
-                self._simulation.threads.clear()
+                self._simulation.actors.clear()
                 self._simulation.loops.clear()
                 del self._scheduler, self._simulation  # cycles, which would keep the result alive
 
@@ -206,11 +206,11 @@ class Run:
     def _see_off_threads(self) -> None:
         self.story.close()
         self.story.release()
-        threads = [thread for thread in self._simulation.threads if thread.is_alive()]
+        actors = [actor for actor in self._simulation.actors.values() if actor.thread.is_alive()]
         deadline = time.monotonic() + 1  # unwinding the others may have freed one that was stuck
-        for thread in threads:
-            thread.join(None if thread.ended else deadline - time.monotonic())
-        left = ", ".join(repr(thread.name) for thread in threads if thread.is_alive())
+        for actor in actors:
+            actor.thread.join(None if actor.ended else deadline - time.monotonic())
+        left = ", ".join(repr(actor.name) for actor in actors if actor.thread.is_alive())
         if left:
             self.error = self.error or Stuck("a task would not end")
             self.error.add_note(f"These threads could not be ended, and remain: {left}")
@@ -230,5 +230,5 @@ class Run:
 
 
 def _is_excused(actor: Actor) -> bool:
-    frames = outwards(sys._current_frames().get(actor.ident or 0))
+    frames = outwards(sys._current_frames().get(actor.thread.ident or 0))
     return any(str(f.f_globals.get("__name__")).partition(".")[0] in _EXCUSED for f in frames)

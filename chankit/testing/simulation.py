@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import threading
 from collections import Counter
@@ -13,6 +12,7 @@ from chankit._core.caller import adopt_thread, current_strand
 from chankit._core.compiled import Monitor, Port, Waiter
 from chankit._core.frames import callers_place
 from chankit._core.runtime import Runtime
+from chankit._core.threads import Daemon
 from chankit._core.timer_heap import Alarm
 from chankit.testing.actor import Actor, this_actor
 from chankit.testing.choosers import CHECKS
@@ -30,7 +30,7 @@ class Simulation(Runtime):
     """The world of one run.
 
     Attributes:
-        threads, loops: every actor and event loop that it has made.
+        actors, loops: all that it has made. Each actor is listed under its thread.
         failures: those of tasks in no group, which nobody has asked for.
     """
 
@@ -38,8 +38,8 @@ class Simulation(Runtime):
 
     def __init__(self, scheduler: Scheduler, story: Story) -> None:
         self.scheduler = scheduler
-        self.outside = Outside()
-        self.threads: list[Actor] = []
+        self.actors: dict[threading.Thread, Actor] = {}
+        self.outside = Outside(self.actors)
         self.loops: list[VirtualLoop] = []
         self.failures: list[tuple[str, BaseException]] = []
         self._story = story
@@ -103,15 +103,18 @@ class Simulation(Runtime):
         self.block(waiter.is_claimed, self.now() + timeout)
 
     def start_thread(self, body: Callable[[], object], name: str) -> None:
-        actor = Actor(functools.partial(self._live, [body]), name, len(self.threads) + 1)
-        self.threads.append(actor)
+        actor = Actor(len(self.actors) + 1)
+        actor.thread = Daemon(self._live, name, [body], actor)
+        self.actors[actor.thread] = actor
         self.scheduler.add(actor)
 
     def join_thread(self, thread: threading.Thread) -> None:
-        if isinstance(thread, Actor) and not thread.gone:
-            self.block(lambda: thread.gone)
+        if (actor := self.actors.get(thread)) is None:
+            return
+        if not actor.gone:
+            self.block(lambda: actor.gone)
         # Without the GIL, objects that it made and others dropped last are freed as it exits.
-        if isinstance(thread, Actor) and thread.ended and thread is not threading.current_thread():
+        if actor.ended and thread is not threading.current_thread():
             thread.join()
 
     def shared_loop(self) -> VirtualLoop:
@@ -128,6 +131,7 @@ class Simulation(Runtime):
         self.failures = [failure for failure in self.failures if failure[1] is not error]
 
     def _live(self, bodies: list[Callable[[], object]], actor: Actor) -> None:
+        actor.settle_in()
         try:
             actor.strand = adopt_thread(self)
             bodies.pop()()  # popped, so that it is let go of during the actor's own turn

@@ -17,13 +17,14 @@ from chankit.testing.schedule import Schedule
 try:
     from hypothesis import currently_in_test_context, note
     from hypothesis import strategies as st
+
+    from chankit.testing.hypothesis_hooks import Example, Strategy
 except ImportError as missing:
     raise ImportError(
         "schedules() and arrays() need Hypothesis: pip install 'chankit[testing]'"
     ) from missing
 
 if TYPE_CHECKING:
-    from hypothesis.internal.conjecture.data import ConjectureData
     from numpy.typing import NDArray
 
 _LARGEST: Final = 2**28
@@ -42,32 +43,32 @@ class _DrawnSchedule(Schedule):
     Everything is drawn before or after the run, on the thread that called it.
     """
 
-    def __init__(self, data: ConjectureData, source: _Schedules) -> None:
+    def __init__(self, example: Example, source: _Schedules) -> None:
         super().__init__()
-        self._data: ConjectureData | None = data
+        self._example: Example | None = example
         self._source = source
         self._options = source.options
         # The seed is first, since each attempt to shrink it is a fresh search for a shorter script.
-        seed = data.draw_integer(0, 2**64)
-        self._seed = seed if data.draw_boolean(0.99) else None
+        seed = example.integer(2**64)
+        self._seed = seed if example.boolean(0.99) else None
 
     def __repr__(self) -> str:
-        return "<a schedule, told below>" if self._open_data() else super().__repr__()
+        return "<a schedule, told below>" if self._open_example() else super().__repr__()
 
-    def _open_data(self) -> ConjectureData | None:
+    def _open_example(self) -> Example | None:
         """Where its script is yet to be recorded. Once its example is over, it is a plain one."""
-        return None if self._data is None or self._data.frozen else self._data
+        return None if self._example is None or self._example.is_over() else self._example
 
     def _chooser(self) -> Chooser:
-        if self._seed is None and (data := self._open_data()):
-            self._script, self._data = _draw_script(data), None
+        if self._seed is None and (example := self._open_example()):
+            self._script, self._example = _draw_script(example), None
         return super()._chooser()
 
     def _execute(self, chooser: Chooser, fn: Callable[..., Any], call: Callable[[], Any]) -> Run:
         run = super()._execute(chooser, fn, call)
-        if data := self._open_data():
-            self._data, self._seed, self._script = None, None, chooser.taken
-            _force_script(data, chooser.taken)
+        if example := self._open_example():
+            self._example, self._seed, self._script = None, None, chooser.taken
+            _force_script(example, chooser.taken)
         if isinstance(run.error, Stuck):
             self._source.lose_patience()
         return run
@@ -90,29 +91,29 @@ class _Unwritten:
         return self._write()
 
 
-def _draw_script(data: ConjectureData) -> Script:
+def _draw_script(example: Example) -> Script:
     script: Script = {}
-    while data.draw_boolean():
-        thread, calls, nth, option = (data.draw_integer(0, _LARGEST) for _ in range(4))
+    while example.boolean():
+        thread, calls, nth, option = (example.integer(_LARGEST) for _ in range(4))
         script[thread, calls, nth] = option
     return script
 
 
-def _force_script(data: ConjectureData, script: Script) -> None:
+def _force_script(example: Example, script: Script) -> None:
     for moment, option in script.items():
-        data.draw_boolean(forced=True)
+        example.boolean(forced=True)
         for number in (*moment, option):
-            data.draw_integer(0, _LARGEST, forced=number)
-    data.draw_boolean(forced=False)
+            example.integer(_LARGEST, forced=number)
+    example.boolean(forced=False)
 
 
-class _Schedules(st.SearchStrategy[Schedule]):
+class _Schedules(Strategy[Schedule]):
     def __init__(self, options: Options) -> None:
         super().__init__()
         self.options = options
 
-    def do_draw(self, data: ConjectureData) -> Schedule:
-        return _DrawnSchedule(data, self)
+    def draw_from(self, example: Example) -> Schedule:
+        return _DrawnSchedule(example, self)
 
     def lose_patience(self) -> None:
         seconds = min(self.options.stuck_after, _STUCK_AGAIN_AFTER)
