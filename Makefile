@@ -7,9 +7,9 @@ FULL := .venv-full
 # The demo takes the best device, so where there is a GPU it needs CUDA's packages.
 CUDA := $(if $(shell command -v nvidia-smi),$(shell echo ,cuda))
 
-# The compiled parts, as this environment's Python names them. Only Linux has the second.
+# The compiled parts, as this environment's Python names them. Only Linux has the last.
 SUFFIX := import sysconfig; print(sysconfig.get_config_var("EXT_SUFFIX"))
-EXTENSIONS := chankit/_core/compiled $(if $(filter Linux,$(shell uname -s)),chankit/processes/shared)
+EXTENSIONS := chankit/_core/compiled chankit/testing/diversion $(if $(filter Linux,$(shell uname -s)),chankit/processes/shared)
 CORE := $(addsuffix $(shell $(or $(wildcard $(BIN)/python),$(PYTHON)) -c '$(SUFFIX)'),$(EXTENSIONS))
 SOURCES := $(wildcard chankit/*/*.pyx $(addprefix chankit/*/parts/*.,pyx pxd h))
 

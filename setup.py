@@ -16,7 +16,7 @@ def extension(package: str, name: str) -> Extension:
     )
 
 
-extensions = [extension("_core", "compiled")]
+extensions = [extension("_core", "compiled"), extension("testing", "diversion")]
 if sys.platform == "linux":
     extensions.append(extension("processes", "shared"))
 setup(ext_modules=cythonize(extensions, build_dir="build"))

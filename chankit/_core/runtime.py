@@ -50,6 +50,13 @@ class Runtime:
     def chose(self, port: Port) -> None:
         """A select has just done the case of `port`, without waiting. Only if `simulated`."""
 
+    def step(self, monitor: Monitor, step: Callable[..., object], args: Sequence[object]) -> object:
+        """Return `step(*args)`, for `Monitor.run`, which holds `monitor`. Only if `simulated`."""
+        raise NotImplementedError
+
+    def touch(self, subject: object) -> None:
+        """The caller changes `subject`, with no `switch` that names it. Only if `simulated`."""
+
     def switch(self, verb: str, subjects: Sequence[Monitor]) -> None:
         """The caller is about to make a call, and holds no monitor."""
 

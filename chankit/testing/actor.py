@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from chankit._core.frames import Place
 from chankit._core.strand import Strand, ThreadStrand
 from chankit.testing.choosers import Site
 
 if TYPE_CHECKING:
     import asyncio
+    import weakref
+    from concurrent.futures import Future
 
 _here = threading.local()
 
@@ -26,23 +29,47 @@ class Loop(Protocol):
     def unfinished_tasks(self) -> list[asyncio.Task[object]]: ...
 
 
+class Wait(NamedTuple):
+    """A wait in the standard library.
+
+    Attributes:
+        call: such as "get on Queue 1".
+        holder: says who holds the lock, if it is for one.
+        held_outside: whether it waits for a lock's holder, or a thread, that is outside the run.
+        futures: those that it waits for.
+        idle: whether it is an executor's thread that has nothing to do.
+    """
+
+    call: str
+    place: Place | None
+    holder: Callable[[], str] | None = None
+    held_outside: Callable[[], bool] = bool
+    futures: Sequence[Future[Any]] = ()
+    idle: bool = False
+
+
 class Actor:
     """A real thread that runs only in its turn. An event loop and all its coroutines are one."""
 
     thread: threading.Thread
 
-    def __init__(self, serial: int) -> None:
-        self.serial = serial
+    def __init__(self) -> None:
+        self.serial = 0  # until it is admitted
+        self.daemon = False  # whether the run may end without it
         self.strand: ThreadStrand | None = None
         self.loop: Loop | None = None  # while it is running one
         # It is blocked while it has `until`: until that holds, or until the deadline.
         self.until: Callable[[], object] | None = None
         self.deadline = math.inf
+        self.wait: Wait | None = None
+        self.waiting_strand: Strand | None = None  # the thread or coroutine that is in `wait`
+        self.subjects: list[weakref.ref[object]] = []  # of its call, if footprints are kept
         self.site: Site = ("start", None)
         self.previous_verb = ""
         self.delayed = False  # whether a choice has ever passed it over
         self.waiting_since = 0  # for a turn that it could use, in the scheduler's `_age`
         self.struck = False  # whether it is to raise `Unwind` when it next runs
+        self.unwound = False  # whether it ever was
         self.ended = False
         self.gone = False  # whether it has left the simulation, by ending or by being stuck
         self.calls = self.choices = 0  # how many it has begun, and how many came since the latest

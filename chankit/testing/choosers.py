@@ -22,7 +22,10 @@ Site = tuple[str, Place | None]
 TIMER: Final = 0
 
 # The calls that only look.
-CHECKS: Final = frozenset({"can_recv", "can_send", "closed", "len", "stats"})
+CHECKS: Final = frozenset(
+    {"can_recv", "can_send", "closed", "len", "stats"}
+    | {"done", "empty", "full", "is_alive", "is_set", "qsize", "running"}
+)
 
 # Hypothesis has room for about twice as many.
 MOST_DEPARTURES: Final = 300
@@ -81,6 +84,7 @@ class SeededChooser(Chooser):
         self._free_odds = chance.choice((0.3, 1.0, 1.0))
         self._timer_odds = chance.choice((0.0, 0.3, 1.0))
         self._lasting_share = chance.choice((0.0, 0.1, 0.3))
+        self._line_odds: float | None = None
         self._fadings: dict[object, Iterator[int]] = {}
 
     def _prefer(self, choice: Choice) -> int:
@@ -98,6 +102,10 @@ class SeededChooser(Chooser):
             others = others[:-1]
         if free > 1:
             odds = self._free_odds * len(others)
+        elif site[0] in ("line", "store"):
+            # Drawn late, or every stored seed would change its meaning.
+            self._line_odds = self._line_odds or self._random.choice((0.02, 0.1, 0.3))
+            odds = self._line_odds * (3 if site[0] == "store" else 1)
         else:
             odds = self._preemption_odds * _promise(previous_verb, site[0])
         return (
@@ -112,9 +120,9 @@ def _promise(previous_verb: str, verb: str) -> float:
     """How much a preemption between these two calls is worth trying."""
     if previous_verb in CHECKS:  # what it saw goes stale
         return 3.0
-    if previous_verb == "start" or verb in ("event loop", "return", "wait"):
+    if previous_verb == "start" or verb in ("event loop", "release", "return", "wait"):
         return 0.25  # much the same happens without one
-    return 2.0 if previous_verb == "go" and verb != "go" else 1.0
+    return 2.0 if previous_verb in ("go", "release") and verb != "go" else 1.0
 
 
 def format_script(script: Script) -> str:

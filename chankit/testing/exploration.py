@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from chankit._core.errors import checked_count
 from chankit._core.frames import short
-from chankit.testing.choosers import Choice, Chooser, Script, format_script
+from chankit.testing.choosers import Choice, format_script
 from chankit.testing.errors import Stuck, TooManySteps, Unrepeatable
-from chankit.testing.options import MAX_STEPS, STUCK_AFTER
+from chankit.testing.options import MAX_STEPS, STUCK_AFTER, Modules, Options, module_names
 from chankit.testing.schedule import Schedule, bind
+from chankit.testing.search import Branch, ReducedSearch, Search
 
 T = TypeVar("T")
 
@@ -36,25 +36,6 @@ class TooManySchedules(RuntimeError):
         self.explored = explored
 
 
-class _Branch(NamedTuple):
-    """A schedule that is to meet the first `shared` of an earlier run's `choices` again."""
-
-    script: Script
-    preemptions: int
-    choices: list[Choice]
-    shared: int
-
-
-class _Recorder(Chooser):
-    def __init__(self, script: Script) -> None:
-        super().__init__(script)
-        self.choices: list[Choice] = []
-
-    def pick(self, choice: Choice) -> int:
-        self.choices.append(choice)
-        return super().pick(choice)
-
-
 @overload
 def explore(
     fn: Callable[..., Coroutine[Any, Any, T]],
@@ -62,9 +43,12 @@ def explore(
     *args: Any,
     preemptions: int = ...,
     limit: int = ...,
+    reduce: bool = ...,
     eager_timers: bool = ...,
     max_steps: int = ...,
     stuck_after: float = ...,
+    stdlib: bool = ...,
+    lines: Modules = ...,
 ) -> list[Explored[T]]: ...
 @overload
 def explore(
@@ -73,9 +57,12 @@ def explore(
     *args: Any,
     preemptions: int = ...,
     limit: int = ...,
+    reduce: bool = ...,
     eager_timers: bool = ...,
     max_steps: int = ...,
     stuck_after: float = ...,
+    stdlib: bool = ...,
+    lines: Modules = ...,
 ) -> list[Explored[T]]: ...
 def explore(
     fn: Callable[..., Any],
@@ -83,15 +70,21 @@ def explore(
     *args: Any,
     preemptions: int = 2,
     limit: int = 100_000,
+    reduce: bool = False,
     eager_timers: bool = True,
     max_steps: int = MAX_STEPS,
     stuck_after: float = STUCK_AFTER,
+    stdlib: bool = False,
+    lines: Modules = (),
 ) -> list[Explored[Any]]:
     """Run `fn(*args)` under every schedule with at most `preemptions`, the simplest first.
 
     Switching away from a task that could go on costs one preemption, and so does a timer that
     fires early. Who runs when a task waits, and which ready case a select takes, are free.
     Failures, `Deadlock` included, are returned, not raised. The other keywords are `Schedule`'s.
+
+    With `reduce`, it skips schedules that differ only in the order of steps that touch different
+    channels, locks and tasks. Tasks must share nothing else, except in the modules of `lines`.
 
     Raises:
         TooManySchedules: there are more than `limit`. It is raised as soon as that is certain.
@@ -100,49 +93,39 @@ def explore(
     """
     call = bind(fn, args, {})
     preemptions, limit = checked_count(preemptions, "preemptions", 0), checked_count(limit, "limit")
+    if not isinstance(reduce, bool):
+        raise TypeError(f"reduce must be True or False, not {reduce!r}")
+    options = Options(eager_timers, max_steps, stuck_after, stdlib, module_names(lines))
     explored: list[Explored[Any]] = []
-    pending = deque([_Branch({}, 0, [], 0)])
-    while pending:
-        branch = pending.popleft()
-        schedule = Schedule(
-            format_script(branch.script),
-            eager_timers=eager_timers,
-            max_steps=max_steps,
-            stuck_after=stuck_after,
-        )
-        recorder = _Recorder(branch.script)
-        run = schedule._execute(recorder, fn, call)
+    search = ReducedSearch(preemptions) if reduce else Search(preemptions)
+    while search.pending:
+        branch = search.pending.popleft()
+        schedule = Schedule(format_script(branch.script))
+        schedule._options = options
+        recorder = search.recorder(branch)
+        run = schedule._execute(recorder, fn, call, recorder.footprints)
         if isinstance(run.error, Stuck | KeyboardInterrupt):
             raise run.error
         _check_repeated(branch, recorder.choices, schedule)
         if run.error is None:
             schedule._latest = None  # a story for each would be most of the memory
         explored.append(Explored(run.result if run.error is None else None, run.error, schedule))
-        if isinstance(run.error, TooManySteps):
-            continue  # it has failed already, and its branches are as endless as it is
-        for further in _branches(branch, recorder.choices, preemptions):
-            pending.append(further)
-            if len(explored) + len(pending) > limit:
+        # A run that reached the limit has failed already, and its branches are as endless as it is.
+        for further in search.branches(branch, recorder, isinstance(run.error, TooManySteps)):
+            search.pending.append(further)
+            if len(explored) + len(search.pending) > limit:
                 failed = sum(each.error is not None for each in explored)
                 raise TooManySchedules(
                     f"there are more than limit={limit} schedules with preemptions={preemptions} "
                     f"({failed} of the first {len(explored)} failed). Shrink the program, lower "
-                    "preemptions, raise the limit, or sample with schedules()",
+                    f"preemptions, raise the limit, {'' if reduce else 'pass reduce=True, '}"
+                    "or sample with schedules()",
                     explored,
                 )
-    return explored
+    return sorted(explored, key=lambda each: len(each.schedule._script))
 
 
-def _branches(parent: _Branch, choices: list[Choice], preemptions: int) -> Iterator[_Branch]:
-    """Each schedule with one more departure than `parent`, after its last."""
-    for index in range(parent.shared, len(choices)):
-        moment, _, _, options, free = choices[index]
-        for position in range(1, len(options) if parent.preemptions < preemptions else free):
-            script = {**parent.script, moment: options[position]}
-            yield _Branch(script, parent.preemptions + (position >= free), choices, index + 1)
-
-
-def _check_repeated(branch: _Branch, choices: list[Choice], schedule: Schedule) -> None:
+def _check_repeated(branch: Branch, choices: list[Choice], schedule: Schedule) -> None:
     for index, before in enumerate(branch.choices[: branch.shared]):
         if index >= len(choices) or choices[index] != before:
             after = _told(choices[index]) if index < len(choices) else "its end"

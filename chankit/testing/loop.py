@@ -41,6 +41,10 @@ class Host(Protocol):
 
     def choose_coroutine(self, count: int) -> int: ...
 
+    def task_resumes(self, task: asyncio.Task[Any]) -> None: ...
+
+    def posted(self) -> None: ...
+
     def start_thread(self, body: Callable[[], object], name: str) -> None: ...
 
     def report(self, what: str, error: BaseException) -> None: ...
@@ -83,6 +87,9 @@ class VirtualLoop(OpenLoop):
 
     def time(self) -> float:
         return self._clock.now
+
+    def posted(self) -> None:
+        self._simulation.posted()
 
     def watches_files(self) -> bool:
         return len(self._files.get_map()) > 1  # the first is the loop's own pipe
@@ -203,6 +210,8 @@ class _ReadyQueue(deque[asyncio.Handle]):
         index = self._simulation.choose_coroutine(rivals) if rivals > 1 else 0
         handle = self[index]
         del self[index]
+        if (task := task_behind(handle)) is not None:
+            self._simulation.task_resumes(task)
         return handle
 
 

@@ -13,7 +13,8 @@ import time
 import weakref
 from collections.abc import Callable, Container, Iterable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Final
+from functools import partial
+from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from chankit._core.compiled import Latch, Monitor
 from chankit.processes.future import PoolFuture
@@ -21,6 +22,8 @@ from chankit.testing.actor import Actor
 
 if TYPE_CHECKING:
     import asyncio
+
+T = TypeVar("T")
 
 # In real seconds: how long work may take to begin, and how long it may hold everyone still.
 TO_BEGIN: Final = 0.02
@@ -38,25 +41,42 @@ class Prospect(enum.IntEnum):
 class Outside:
     def __init__(self, simulated: Container[threading.Thread]) -> None:
         self._simulated = simulated
+        self.inside: weakref.WeakSet[Future[Any]] = weakref.WeakSet()  # which the run finishes
+        self._watcher = threading.current_thread()
         self._earlier_threads = set(threading.enumerate())
-        self._outlasted: weakref.WeakSet[Latch] = weakref.WeakSet()
+        self._outlasted: weakref.WeakSet[object] = weakref.WeakSet()
         self._wrapped: list[tuple[Future[Any], asyncio.Future[Any]]] = []
 
     def let_finish(self, subjects: Iterable[Monitor]) -> bool:
         """Give the outside work among `subjects` its moment. Return whether any is finished."""
         finished = False
         for latch in subjects:
-            if isinstance(latch, Latch) and latch.external:
+            if isinstance(latch, Latch) and latch.external and self._is_outside(latch):
                 if not latch.is_set and latch not in self._outlasted:
                     self._outlasted.add(latch)
-                    _give_a_moment(latch)
+                    _give_a_moment(_future_behind(latch), partial(getattr, latch, "is_set"))
                 finished |= latch.is_set
         return finished
+
+    def let_futures_finish(self, futures: Iterable[Future[Any]]) -> None:
+        for future in self._outside(futures):
+            if not future.done() and future not in self._outlasted:
+                self._outlasted.add(future)
+                _give_a_moment(future, future.done)
+
+    def let_go(self, subject: T, is_free: Callable[[T], bool], patience: float) -> bool:
+        """Give a lock's holder, or a thread, its moment. Return whether that was enough."""
+        if subject in self._outlasted or not self._has_threads():
+            return False
+        if not (free := holds_within(min(patience, _TO_FINISH), lambda: is_free(subject))):
+            self._outlasted.add(subject)
+        return free
 
     def watch(self, future: Future[Any], wrapper: asyncio.Future[Any]) -> None:
         """Note that a coroutine may await `future`, by way of `wrapper`."""
         self._wrapped = [pair for pair in self._wrapped if not pair[1].done()]
-        self._wrapped.append((future, wrapper))
+        if future not in self.inside:
+            self._wrapped.append((future, wrapper))
 
     def prospect(self, actors: list[Actor]) -> Prospect:
         """Ask this before looking at who can run: the work that ends in between has woken them."""
@@ -64,10 +84,14 @@ class Outside:
         for actor in actors:
             if actor.loop is not None and actor.loop.watches_files():
                 prospects.append(Prospect.POSSIBLE)
+            if (wait := actor.wait) is not None:
+                prospects.extend(map(_of, self._outside(wait.futures)))
+                if wait.held_outside() and self._has_threads():
+                    prospects.append(Prospect.UNDER_WAY)
             for strand in actor.strands():
                 # A strand keeps its waiter until it runs again, so no wake is in between.
                 for port in strand.waiter.ports if strand.waiter else ():
-                    if port.external:
+                    if port.external and self._is_outside(port.monitor):
                         prospects.append(_of(_future_behind(port.monitor)))
         if not prospects and self.plain_threads():
             return Prospect.POSSIBLE
@@ -83,6 +107,18 @@ class Outside:
             and not thread.name.startswith("chankit")
         ]
 
+    def _has_threads(self) -> bool:
+        """Whether any thread is outside, besides the one that only watches the run."""
+        threads = threading.enumerate()
+        return any(each is not self._watcher and each not in self._simulated for each in threads)
+
+    def _outside(self, futures: Iterable[Future[Any]]) -> list[Future[Any]]:
+        others = [future for future in futures if future not in self.inside]
+        return others if others and self._has_threads() else []
+
+    def _is_outside(self, monitor: Monitor) -> bool:
+        return not self.inside or _future_behind(monitor) not in self.inside
+
 
 def holds_within(seconds: float, condition: Callable[[], object]) -> bool:
     """Poll in real time. The simulation stands still meanwhile, so there is nobody to disturb."""
@@ -94,10 +130,9 @@ def holds_within(seconds: float, condition: Callable[[], object]) -> bool:
     return True
 
 
-def _give_a_moment(latch: Latch) -> None:
-    future = _future_behind(latch)
+def _give_a_moment(future: Future[Any] | None, is_finished: Callable[[], bool]) -> None:
     if holds_within(TO_BEGIN, lambda: _of(future) is Prospect.UNDER_WAY):
-        holds_within(_TO_FINISH, lambda: latch.is_set)
+        holds_within(_TO_FINISH, is_finished)
 
 
 def _future_behind(monitor: Monitor) -> Future[Any] | None:

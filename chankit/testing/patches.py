@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import gc
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -17,8 +17,8 @@ from chankit.testing.simulation import Simulation
 
 _real_new_event_loop = asyncio.new_event_loop
 _lock = threading.Lock()
-_runs = 0
-_undo = ExitStack()
+# For each patch that is in place, how to undo it, and the runs that need it.
+_made: dict[Callable[[ExitStack], None], tuple[ExitStack, set[object]]] = {}
 
 
 def _simulation() -> Simulation | None:
@@ -38,9 +38,13 @@ def _wrap_future(future: Any, *, loop: Any = None) -> asyncio.Future[Any]:
     return wrapper
 
 
-def _patch() -> None:
+def _patch(undo: ExitStack) -> None:
+    """Make `asyncio.run` virtual on a simulation's threads, and hold off the cycle collector.
+
+    The collector would run finalizers, and their chankit calls, at a different point each time.
+    """
     if gc.isenabled():
-        _undo.callback(gc.enable)
+        undo.callback(gc.enable)
         gc.disable()
     for module, name, ours in (
         (asyncio, "new_event_loop", _new_event_loop),
@@ -48,25 +52,27 @@ def _patch() -> None:
         (asyncio, "wrap_future", _wrap_future),
         (asyncio.futures, "wrap_future", _wrap_future),
     ):
-        _undo.callback(setattr, module, name, getattr(module, name))
+        undo.callback(setattr, module, name, getattr(module, name))
         setattr(module, name, ours)
 
 
 @contextmanager
-def patched() -> Iterator[None]:
-    """Make `asyncio.run` virtual on a simulation's threads, and hold off the cycle collector.
-
-    The collector would run finalizers, and their chankit calls, at a different point each time.
-    """
-    global _runs
-    with _lock:
-        if _runs == 0:
-            _patch()
-        _runs += 1
+def patched(simulation: Simulation) -> Iterator[None]:
+    """Make each change that `simulation` needs, unless another run has. The last undoes it."""
+    run = object()
+    patches = [_patch, *simulation.patches()]
     try:
+        with _lock:
+            for patch in patches:
+                if patch not in _made:
+                    _made[patch] = ExitStack(), {run}
+                    patch(_made[patch][0])
+                _made[patch][1].add(run)
         yield
     finally:
         with _lock:
-            _runs -= 1
-            if _runs == 0:
-                _undo.close()
+            for patch, (undo, runs) in list(_made.items()):
+                runs.discard(run)
+                if not runs:
+                    del _made[patch]
+                    undo.close()

@@ -14,9 +14,12 @@ from chankit._core.frames import outwards
 from chankit.tasks.task import name_of
 from chankit.testing.actor import Actor, this_actor
 from chankit.testing.choosers import Chooser
+from chankit.testing.diversion import undiverted
 from chankit.testing.errors import Deadlock, Stuck, TooManySteps
+from chankit.testing.footprints import Footprints
 from chankit.testing.loop import VirtualLoop
 from chankit.testing.options import Options
+from chankit.testing.ordinary.simulation import OrdinarySimulation
 from chankit.testing.outside import TO_BEGIN, Prospect, holds_within
 from chankit.testing.patches import patched
 from chankit.testing.roll_call import roll_call, unfinished
@@ -31,17 +34,29 @@ _TIMERS_AFTER_RETURN: Final = 1_000
 _EXCUSED: Final = frozenset({"bdb", "importlib", "llvmlite", "numba"})
 _GLANCE: Final = 0.05
 
+_STUCK_WITHOUT: Final = (
+    "Does it wait for a real lock that another task holds? stdlib=True simulates locks, queues, "
+    "events and threads."
+)
+_STUCK_WITH_STDLIB: Final = (
+    "Does it wait in compiled code or for a file, or poll a variable or the clock with no sleep?"
+)
+
 
 class Run:
     """After `execute`, it has a `result` or an `error`, and a `story`."""
 
-    def __init__(self, chooser: Chooser, options: Options) -> None:
+    def __init__(self, chooser: Chooser, options: Options, footprints: Footprints | None) -> None:
         self.result: Any = None
         self.error: BaseException | None = None
         self.story = Story()
         self._options = options
-        self._scheduler = Scheduler(self, chooser, options, self.story)
-        self._simulation = Simulation(self._scheduler, self.story)
+        self._scheduler = Scheduler(self, chooser, options, self.story, footprints)
+        self._simulation = (
+            OrdinarySimulation(self._scheduler, self.story, options)
+            if options.stdlib or options.lines or footprints
+            else Simulation(self._scheduler, self.story)
+        )
         self._name = ""
         self._returned = False
         self._interrupted = False
@@ -51,7 +66,7 @@ class Run:
         """Run `call`, which calls `fn`. The calling thread only watches."""
         self._name = name_of(fn)
         context = contextvars.copy_context()
-        with patched():
+        with undiverted, patched(self._simulation):
             self._simulation.start_thread(lambda: context.run(self._main, call), self._name)
             self._scheduler.running = self._scheduler.actors[0]
             try:
@@ -60,7 +75,7 @@ class Run:
             except BaseException as interruption:  # Ctrl-C, or a test's timeout
                 self._interrupted = True
                 with self._scheduler.lock:
-                    self._end(None)
+                    self.end(None)
                 self.error = interruption
                 self._watch(min(self._options.stuck_after, 1.0))
                 raise
@@ -68,8 +83,7 @@ class Run:
                 self._report_unasked()  # if every thread ended by itself
                 self._see_off_threads()
                 self._report_failures()
-                self._simulation.actors.clear()
-                self._simulation.loops.clear()
+                self._simulation.tidy_up(failed=self.error is not None)
                 del self._scheduler, self._simulation  # cycles, which would keep the result alive
 
     def nobody_can_run(self, deadline: float) -> bool:
@@ -78,8 +92,8 @@ class Run:
             if deadline == math.inf:
                 scheduler.unwind()
             return deadline != math.inf
-        if self._returned and next(unfinished(scheduler.actors), None) is None:
-            self._end(None)  # only idle event loops are left
+        if self.is_over():
+            self.end(None)
         elif self._woken_from_outside(deadline):
             pass
         elif deadline != math.inf and self._timers_after_return < _TIMERS_AFTER_RETURN:
@@ -90,6 +104,21 @@ class Run:
         else:
             self._give_up(Deadlock, "every task is waiting")
         return False
+
+    def is_over(self) -> bool:
+        if not self._returned:
+            return False
+        now = self._scheduler.clock.now
+        return all(actor.daemon or _is_idle(actor, now) for actor in self._scheduler.actors)
+
+    def end(self, error: BaseException | None) -> None:
+        """Only the first end counts. Each strikes the actors again."""
+        if not self._scheduler.strikes:
+            self.error = error
+            self.story.close()
+            if error is None or isinstance(error, Deadlock):
+                self._report_unasked()
+        self._scheduler.unwind()
 
     def out_of_steps(self) -> None:
         limit = f"max_steps={self._options.max_steps}"
@@ -106,7 +135,7 @@ class Run:
 
     def cannot_start(self, actor: Actor, error: RuntimeError) -> None:
         error.add_note(f"It was for {actor.name!r}: each simulated thread is a real one.")
-        self._end(error)
+        self.end(error)
 
     def _main(self, call: Callable[[], Any]) -> None:
         simulation = self._simulation
@@ -135,20 +164,11 @@ class Run:
     def _main_ended(self, result: Any, error: BaseException | None) -> None:
         if this_actor().gone:  # it was stuck, and the run is over
             return
-        with self._scheduler.lock:
+        with undiverted, self._scheduler.lock:
             if not self._scheduler.strikes:
                 self.result, self._returned = result, True
                 if error is not None:
-                    self._end(error)
-
-    def _end(self, error: BaseException | None) -> None:
-        """Only the first end counts. Each strikes the actors again."""
-        if not self._scheduler.strikes:
-            self.error = error
-            self.story.close()
-            if error is None or isinstance(error, Deadlock):
-                self._report_unasked()
-        self._scheduler.unwind()
+                    self.end(error)
 
     def _report_unasked(self) -> None:
         if not (self._scheduler.strikes or self._interrupted):
@@ -177,7 +197,7 @@ class Run:
             headline = f"for {limit:g} s, nothing outside the simulation woke a task"
             self._give_up(Stuck, headline + (threads and f" (threads: {threads})"))
         elif self._interrupted:
-            self._end(None)
+            self.end(None)
         return woken()
 
     def _watch(self, limit: float) -> None:
@@ -193,9 +213,10 @@ class Run:
                 if actor is None or scheduler.steps != steps or _is_excused(actor):
                     steps, since = scheduler.steps, time.monotonic()
                 elif time.monotonic() - since >= limit:
+                    advice = _STUCK_WITH_STDLIB if self._options.stdlib else _STUCK_WITHOUT
                     headline = (
                         f"{actor.name!r} is stuck outside the simulation: it made no chankit call "
-                        f"for {limit:g} s. Does it wait for a real lock that another task holds?"
+                        f"for {limit:g} s. {advice}"
                     )
                     self._give_up(Stuck, headline)
                     scheduler.hand_over(scheduler.remove(actor))
@@ -226,7 +247,14 @@ class Run:
                 self.error.add_note(f"{what.capitalize()} failed too: {failure!r}")
 
     def _give_up(self, kind: type[Exception], headline: str) -> None:
-        self._end(kind(roll_call(headline, self._scheduler.actors)))
+        self.end(kind(roll_call(headline, self._scheduler.actors)))
+
+
+def _is_idle(actor: Actor, now: float) -> bool:
+    """Whether it is an event loop or an executor's thread, with nothing to do."""
+    if actor.can_run(now):
+        return False
+    return actor.wait.idle if actor.wait else next(unfinished([actor]), None) is None
 
 
 def _is_excused(actor: Actor) -> bool:

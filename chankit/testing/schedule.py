@@ -15,12 +15,18 @@ from chankit.testing.choosers import (
     format_script,
     parse_script,
 )
-from chankit.testing.options import MAX_STEPS, STUCK_AFTER, Options
+from chankit.testing.footprints import Footprints
+from chankit.testing.options import MAX_STEPS, STUCK_AFTER, Modules, Options, module_names
 from chankit.testing.run import Run
 from chankit.testing.story import Story
 
 T = TypeVar("T")
 P = ParamSpec("P")
+
+_EARLY_TIMER = (
+    "A timer fired early, as on a slow machine. If the code may count on beating its timers, "
+    "pass eager_timers=False.\n"
+)
 
 
 class Schedule:
@@ -33,6 +39,10 @@ class Schedule:
         eager_timers: whether a timer may fire while tasks can still run, as on a slow machine.
         max_steps: how many calls and waits a run may make.
         stuck_after: for how many real seconds it may wait on what is outside the simulation.
+        stdlib: also simulate the threads, locks, queues, executors and clocks of the standard
+            library.
+        lines: modules or packages, or their names. Threads may switch inside their code, before
+            each line and before each store to a global, closure variable, attribute or item.
     """
 
     def __init__(
@@ -44,6 +54,8 @@ class Schedule:
         eager_timers: bool = True,
         max_steps: int = MAX_STEPS,
         stuck_after: float = STUCK_AFTER,
+        stdlib: bool = False,
+        lines: Modules = (),
     ) -> None:
         if not isinstance(script, str):
             raise TypeError(f"give a printed schedule or seed=, not {script!r}")
@@ -53,7 +65,7 @@ class Schedule:
             raise ValueError("give a printed schedule or a seed, not both")
         self._script = parse_script(script)
         self._seed = None if seed is None else operator.index(seed)
-        self._options = Options(eager_timers, max_steps, stuck_after)
+        self._options = Options(eager_timers, max_steps, stuck_after, stdlib, module_names(lines))
         self._latest: tuple[Story, Script] | None = None
 
     @overload
@@ -86,7 +98,8 @@ class Schedule:
             return "This schedule has not been run."
         story, taken = self._latest
         replay = self._spelled(repr(format_script(taken)))
-        return f"The interleaving:\n{story}\nTo replay it: {replay}.run(...)"
+        advice = _EARLY_TIMER if story.has_early_timer else ""
+        return f"The interleaving:\n{story}\n{advice}To replay it: {replay}.run(...)"
 
     def __repr__(self) -> str:
         if self._seed is not None:
@@ -99,8 +112,14 @@ class Schedule:
     def _chooser(self) -> Chooser:
         return Chooser(self._script) if self._seed is None else SeededChooser(self._seed)
 
-    def _execute(self, chooser: Chooser, fn: Callable[..., Any], call: Callable[[], Any]) -> Run:
-        run = Run(chooser, self._options)
+    def _execute(
+        self,
+        chooser: Chooser,
+        fn: Callable[..., Any],
+        call: Callable[[], Any],
+        footprints: Footprints | None = None,
+    ) -> Run:
+        run = Run(chooser, self._options, footprints)
         self._latest = run.story, chooser.taken
         run.execute(fn, call)
         self._tell(run)

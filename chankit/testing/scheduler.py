@@ -17,6 +17,7 @@ from chankit.testing.actor import Actor
 from chankit.testing.choosers import TIMER, Choice, Chooser
 from chankit.testing.clock import Clock
 from chankit.testing.errors import Unwind
+from chankit.testing.footprints import Footprints
 from chankit.testing.options import Options
 from chankit.testing.story import Story
 
@@ -37,6 +38,11 @@ class Referee(Protocol):
     def nobody_can_run(self, deadline: float) -> bool:
         """Return whether time is to move on to `deadline`. If not, something else has changed."""
 
+    def is_over(self) -> bool:
+        """Whether the run has done its work, though some could go on. Asked if `has_daemons`."""
+
+    def end(self, error: BaseException | None) -> None: ...
+
     def out_of_steps(self) -> None: ...
 
     def cannot_start(self, actor: Actor, error: RuntimeError) -> None: ...
@@ -49,11 +55,20 @@ class Scheduler:
         actors: those that have not left, highest priority first.
         deciding: whether the turn is inside the scheduler, where timers' callbacks run.
         finished: set once the last has left, or those that remain have been given up on.
+        footprints: told of each step until the run ends, if there are any to keep.
+        has_daemons: whether the run may end while some actors can still run.
         lock: held while deciding. Only the thread that watches for stuck actors contends for it.
         strikes: how many times the actors have been told to unwind. It is 0 until the run ends.
     """
 
-    def __init__(self, referee: Referee, chooser: Chooser, options: Options, story: Story) -> None:
+    def __init__(
+        self,
+        referee: Referee,
+        chooser: Chooser,
+        options: Options,
+        story: Story,
+        footprints: Footprints | None,
+    ) -> None:
         self.clock = Clock()
         self.actors: list[Actor] = []
         self.running: Actor | None = None
@@ -62,6 +77,8 @@ class Scheduler:
         self.strikes = 0
         self.lock = threading.RLock()
         self.finished = threading.Event()
+        self.footprints = footprints
+        self.has_daemons = False
         self._referee = referee
         self._chooser = chooser
         self._story = story
@@ -72,6 +89,7 @@ class Scheduler:
     def add(self, actor: Actor) -> None:
         """Rank a new actor after the others, but before those that were delayed."""
         actor.waiting_since = self._age
+        self.has_daemons |= actor.daemon
         self.actors.insert(sum(not other.delayed for other in self.actors), actor)
 
     def offer_turn(self, actor: Actor, weight: int = 1) -> None:
@@ -116,10 +134,24 @@ class Scheduler:
 
     def unwind(self) -> None:
         """End the run. Actors still take turns, by default choices, while they clean up."""
+        if self.footprints:
+            self.footprints.run_ended(a for a in self.actors if a.can_run(self.clock.now))
+        self.footprints = None
         self.strikes += 1
         self._last_step = self.steps + _STEPS_PER_STRIKE
         for actor in self.actors:
-            actor.struck = True
+            actor.struck = actor.unwound = True
+
+    def fail(self, error: BaseException) -> None:
+        with self.lock:
+            if not self.strikes:
+                self._referee.end(error)
+
+    def skip_time(self, seconds: float) -> None:
+        """Move the clock while nobody else may run. What falls due happens late."""
+        self.clock.now += seconds
+        if self.footprints:
+            self.footprints.touch_everything()
 
     def _pass_turn(self, actor: Actor) -> None:
         with self.lock:
@@ -134,12 +166,18 @@ class Scheduler:
         self.deciding = True
         try:
             self.steps += 1
+            if self.footprints:
+                self.footprints.end_step(asker, self.actors)
+            if self.has_daemons and not self.strikes and self._referee.is_over():
+                self._referee.end(None)
             if self.steps > self._last_step:
                 self._referee.out_of_steps()
             asker.waiting_since = self._age
             incumbent: Actor | None = asker
             while self.actors and self.strikes <= _MOST_STRIKES:
                 if chosen := self._choose_actor(asker, incumbent):
+                    if self.footprints:
+                        self.footprints.begin_step(chosen)
                     return chosen
                 incumbent = None
             return None
@@ -202,6 +240,8 @@ class Scheduler:
 
     def _fire_timer(self, deadline: float, early: bool = False) -> None:
         self._timer_waiting_since = self._age
+        if self.footprints:
+            self.footprints.timer_fired()
         if deadline > self.clock.now:
             self.clock.now = deadline
             self._story.time_passed(deadline, early)

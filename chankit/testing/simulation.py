@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Final
+from contextlib import ExitStack
+from typing import Any, Final
 
 from chankit._core.caller import adopt_thread, current_strand
 from chankit._core.compiled import Monitor, Port, Waiter
@@ -14,16 +17,21 @@ from chankit._core.frames import callers_place
 from chankit._core.runtime import Runtime
 from chankit._core.threads import Daemon
 from chankit._core.timer_heap import Alarm
-from chankit.testing.actor import Actor, this_actor
-from chankit.testing.choosers import CHECKS
+from chankit.testing.actor import Actor, Wait, this_actor
+from chankit.testing.choosers import CHECKS, Site
+from chankit.testing.diversion import undiverted
 from chankit.testing.errors import Unwind
+from chankit.testing.footprints import Shared
 from chankit.testing.loop import VirtualLoop
 from chankit.testing.outside import Outside
 from chankit.testing.scheduler import POLL, Scheduler
-from chankit.testing.story import Story
+from chankit.testing.story import Story, spelled
 
 _POLLS: Final = CHECKS | {"sleep"}
 _ENDINGS: Final = frozenset({"return", "raise"})
+
+# Alarms that are due together ring in the order that they were set. Actors are numbered in theirs.
+_ALARMS, _SERIALS = Shared(), Shared()
 
 
 class Simulation(Runtime):
@@ -50,40 +58,81 @@ class Simulation(Runtime):
         return self.scheduler.clock.now
 
     def call_at(self, deadline: float, callback: Callable[[], object]) -> Alarm:
+        self.touch(_ALARMS)
         return self.scheduler.clock.call_at(deadline, callback)
 
     def expect(self, deadline: float) -> None:
         self.scheduler.clock.expect(deadline)
 
+    def step(self, monitor: Monitor, step: Callable[..., object], args: Sequence[object]) -> object:
+        self.touch(monitor)
+        with undiverted:
+            return step(*args)
+
+    def touch(self, subject: object) -> None:
+        if footprints := self.scheduler.footprints:
+            footprints.touch(subject)
+
     def switch(self, verb: str, subjects: Sequence[Monitor]) -> None:
+        if self.scheduler.deciding:
+            return
+        with undiverted:
+            # Whether finished work is waited for at all depends on its timing, so that is no step.
+            if verb == "wait" and self.outside.let_finish(subjects):
+                return
+            if verb == "select":
+                self.outside.let_finish(subjects)
+            site, text = (verb, callers_place()), spelled(verb, subjects)
+            self.pause(site, text, subjects, unwinds=verb not in _ENDINGS)
+
+    def pause(
+        self, site: Site, text: str, subjects: Sequence[object], unwinds: bool = True
+    ) -> None:
+        """Let others run before a call, if the schedule says so. The caller is undiverted."""
         actor = this_actor()
-        if actor.gone and not actor.ended and verb not in _ENDINGS:
-            raise Unwind("this thread was stuck, and its run is over")
-        if actor.gone or self.scheduler.deciding:
+        if actor.gone:
+            if unwinds and not actor.ended:
+                raise Unwind("this thread was stuck, and its run is over")
             return
-        # Whether finished work is waited for at all depends on its timing, so that is no step.
-        if verb == "wait" and self.outside.let_finish(subjects):
-            return
-        if verb == "select":
-            self.outside.let_finish(subjects)
-        actor.begin_call((verb, callers_place()))
+        actor.begin_call(site)
+        if self.scheduler.footprints:
+            actor.subjects = list(map(weakref.ref, (*subjects, *self._unseen_subjects())))
         strand = current_strand()
-        line = self._story.announce(actor, strand, verb, subjects)
-        self.scheduler.offer_turn(actor, POLL if verb in _POLLS else 1)
-        if actor.struck and verb not in _ENDINGS:
+        line = self._story.announce(actor, strand, text)
+        self.scheduler.offer_turn(actor, POLL if site[0] in _POLLS else 1)
+        if actor.struck and unwinds:
             self._raise_if_struck(actor)
         self._story.call(actor, strand, line)
+
+    def wait(
+        self, wait: Wait, subject: object, until: Callable[[], object], deadline: float
+    ) -> bool:
+        """`block`, for a call of the standard library. Return whether `until()` holds."""
+        actor = this_actor()
+        if subject is not None and self.scheduler.footprints:
+            actor.subjects.extend(map(weakref.ref, (subject, *self._unseen_subjects())))
+        line = self._story.begin_wait(strand := current_strand(), wait)
+        actor.wait, actor.waiting_strand = wait, strand
+        try:
+            self.block(until, deadline)
+        finally:
+            actor.wait = actor.waiting_strand = None
+        held = bool(until())
+        self._story.end_wait(line, timed_out=not held and subject is not None)
+        return held
 
     def turn_loop(self) -> None:
         """An event loop is about to run its next callbacks."""
         actor = this_actor()
         actor.begin_call(("event loop", None))
-        self.scheduler.offer_turn(actor)
+        with undiverted:
+            self.scheduler.offer_turn(actor)
         self._raise_if_struck(actor)
 
     def block(self, until: Callable[[], object], deadline: float = math.inf) -> None:
         actor = this_actor()
-        self.scheduler.block(actor, until, deadline)
+        with undiverted:
+            self.scheduler.block(actor, until, deadline)
         self._raise_if_struck(actor)
 
     def choose(self, count: int) -> int:
@@ -91,10 +140,18 @@ class Simulation(Runtime):
         actor = this_actor()
         first = self._selects[actor.serial, actor.site]
         self._selects[actor.serial, actor.site] += 1
-        return self.scheduler.choose(actor, [(first + i) % count for i in range(count)], count)
+        return self._choose_among([(first + i) % count for i in range(count)])
 
     def choose_coroutine(self, count: int) -> int:
-        return self.scheduler.choose(this_actor(), range(count), count)
+        return self._choose_among(range(count))
+
+    def task_resumes(self, task: asyncio.Task[Any]) -> None:
+        self._story.task_resumes(task)
+
+    def posted(self) -> None:
+        """Someone has given an event loop a callback, which may do anything."""
+        if footprints := self.scheduler.footprints:
+            footprints.touch_everything()
 
     def chose(self, port: Port) -> None:
         self._story.chose(port)
@@ -103,19 +160,30 @@ class Simulation(Runtime):
         self.block(waiter.is_claimed, self.now() + timeout)
 
     def start_thread(self, body: Callable[[], object], name: str) -> None:
-        actor = Actor(len(self.actors) + 1)
-        actor.thread = Daemon(self._live, name, [body], actor)
+        with undiverted:
+            actor = Actor()
+            actor.thread = Daemon(self.live, name, [body], actor)
+            self.admit(actor)
+
+    def admit(self, actor: Actor) -> None:
         self.actors[actor.thread] = actor
+        actor.serial = len(self.actors)
         self.scheduler.add(actor)
+        if footprints := self.scheduler.footprints:
+            footprints.touch(_SERIALS)
+            footprints.started(actor)
 
     def join_thread(self, thread: threading.Thread) -> None:
         if (actor := self.actors.get(thread)) is None:
             return
         if not actor.gone:
+            if self.scheduler.footprints:
+                this_actor().subjects.append(weakref.ref(thread))
             self.block(lambda: actor.gone)
         # Without the GIL, objects that it made and others dropped last are freed as it exits.
         if actor.ended and thread is not threading.current_thread():
-            thread.join()
+            with undiverted:
+                thread.join()
 
     def shared_loop(self) -> VirtualLoop:
         if self._shared_loop is None:
@@ -130,19 +198,49 @@ class Simulation(Runtime):
     def collected(self, error: BaseException) -> None:
         self.failures = [failure for failure in self.failures if failure[1] is not error]
 
-    def _live(self, bodies: list[Callable[[], object]], actor: Actor) -> None:
+    def fail(self, error: BaseException) -> None:
+        """End the run now."""
+        with undiverted:
+            self.scheduler.fail(error)
+
+    def patches(self) -> list[Callable[[ExitStack], None]]:
+        """What it needs changed in the whole process, besides what every simulation does."""
+        return []
+
+    def tidy_up(self, failed: bool) -> None:
+        """Its threads have ended."""
+        self.actors.clear()
+        self.loops.clear()
+
+    def live(self, bodies: list[Callable[[], object]], actor: Actor) -> None:
+        """The whole life of `actor`, on its own thread, from its first turn."""
         actor.settle_in()
         try:
             actor.strand = adopt_thread(self)
-            bodies.pop()()  # popped, so that it is let go of during the actor's own turn
+            self._call(bodies, actor)
         except BaseException as error:
             self.report(f"thread {actor.name!r}", error)
+        self.touch(actor.thread)
         actor.ended, actor.strand = True, None
         with self.scheduler.lock:
             if actor.gone:
                 return
             successor = self.scheduler.remove(actor)
         self.scheduler.hand_over(successor)
+
+    def _call(self, bodies: list[Callable[[], object]], actor: Actor) -> None:
+        bodies.pop()()  # popped, so that it is let go of during the actor's own turn
+
+    def _unseen_subjects(self) -> list[object]:
+        """What the caller's next step may touch, besides the subjects of its call."""
+        return []
+
+    def _choose_among(self, options: Sequence[int]) -> int:
+        with undiverted:
+            option = self.scheduler.choose(this_actor(), options, len(options))
+        if footprints := self.scheduler.footprints:
+            footprints.chose(option)
+        return option
 
     def _raise_if_struck(self, actor: Actor) -> None:
         if actor.struck:

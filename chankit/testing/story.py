@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Final
+from types import FrameType
+from typing import Any, Final
 
 from chankit._core.compiled import TIMED_OUT, Monitor, Operation, Port, Shut
-from chankit._core.frames import Place, short
+from chankit._core.frames import Place, short, users_place
 from chankit._core.strand import Strand
-from chankit.testing.actor import Actor
+from chankit.testing.actor import Actor, Wait
 
 # A longer story keeps only its end, and the lines around its last preemptions and early timers.
 _WHOLE: Final = 30
@@ -18,6 +21,7 @@ _ENDING: Final = 10
 _TURNING_POINTS: Final = 5
 
 _ENDS: Final = {"return": "returns", "raise": "raises"}
+_TO_THE_END: Final = " to the end"
 
 
 @dataclass(slots=True)
@@ -33,34 +37,54 @@ class Story:
 
     def __init__(self) -> None:
         self.lines: list[Line] = []
+        self.has_early_timer = False
         self._closed = False
         self._names: dict[Strand, str] = {}
+        self._names_of_tasks: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
+        self._resumption: Line | None = None
         self._namesakes: Counter[str] = Counter()
         self._next_calls: dict[Actor, Line] = {}
         self._latest: tuple[Strand, Line] | None = None
         self._waits: dict[Strand, tuple[Operation, Line, int]] = {}
 
-    def announce(
-        self, actor: Actor, strand: Strand, verb: str, subjects: Sequence[Monitor]
-    ) -> Line:
+    def announce(self, actor: Actor, strand: Strand, text: str) -> Line:
         """Return the line of a call that `strand` will make when it has the turn."""
         self._notice_wait()
         if strand in self._waits:
             self._end_wait(strand)
-        if len(subjects) == 1:  # most calls, for which a join is slow
-            text = f"{verb} on {subjects[0]!s}"
-        elif subjects:
-            text = f"{verb} on {', '.join(map(str, subjects))}"
-        else:
-            text = _ENDS.get(verb, verb)
-        line = Line(self._names.get(strand) or self._name(strand), text, actor.site[1])
-        self._next_calls[actor] = line
+        line = self._next_calls[actor] = Line(self._name_of(strand), text, actor.site[1])
         return line
 
     def call(self, actor: Actor, strand: Strand, line: Line) -> None:
         self._next_calls.pop(actor, None)
+        switch = self._resumption
+        if switch and switch.task == line.task and self.lines[-1] is switch:
+            self.lines.pop()  # the call shows the switch as well
+            self._resumption = None
         self._add(line)
         self._latest = None if self._closed else (strand, line)
+
+    def task_resumes(self, task: asyncio.Task[Any]) -> None:
+        """An event loop is about to run a step of `task`."""
+        name = self._names_of_tasks.get(task) or self._name_task(task)
+        if not self._closed and not (self.lines and self.lines[-1].task == name):
+            awaited = task.get_coro()
+            deed = "resumes" if getattr(awaited, "cr_suspended", True) else "starts"
+            self._resumption = Line(name, deed, users_place(reversed(list(_frames_of(awaited)))))
+            self._add(self._resumption)
+
+    def begin_wait(self, strand: Strand, wait: Wait) -> Line:
+        """Return the line of a wait in the standard library, which is its call's if it had one."""
+        name = self._name_of(strand)
+        line = self.lines[-1] if self.lines and not self._closed else None
+        if line is None or (line.task, line.text) != (name, wait.call):
+            self._add(line := Line(name, wait.call, wait.place))
+        line.text += ": waits" + _TO_THE_END
+        return line
+
+    def end_wait(self, line: Line, timed_out: bool) -> None:
+        if not self._closed:
+            line.text = line.text.removesuffix(_TO_THE_END) + ", then times out" * timed_out
 
     def chose(self, port: Port) -> None:
         if self._latest is not None:
@@ -74,6 +98,7 @@ class Story:
             self._add(Line(actor.name, "-- its event loop is preempted", None, True))
 
     def time_passed(self, now: float, early: bool) -> None:
+        self.has_early_timer |= early
         aside = ", while tasks could still run" if early else ""
         self._add(Line("", f"-- the clock reaches {now:g} s{aside}", None, early))
 
@@ -89,7 +114,7 @@ class Story:
         self._notice_wait()
         for strand in list(self._waits):
             self._end_wait(strand)
-        self._closed, self._latest = True, None
+        self._closed, self._latest, self._resumption = True, None, None
 
     def release(self) -> None:
         self._names.clear()
@@ -115,11 +140,23 @@ class Story:
         near = {index for turn in turns for index in every[max(turn - 2, 0) : turn + 4]}
         return near.union(every[-_ENDING:])
 
-    def _name(self, strand: Strand) -> str:
-        name = strand.name()
+    def _name_of(self, strand: Strand) -> str:
+        """`strand` is the caller's."""
+        if (name := self._names.get(strand)) is None:
+            if strand.key is not None and (task := asyncio.current_task()):
+                name = self._names_of_tasks.get(task) or self._name_task(task)
+            else:
+                name = self._unique(strand.name())
+            self._names[strand] = name
+        return name
+
+    def _name_task(self, task: asyncio.Task[Any]) -> str:
+        return self._names_of_tasks.setdefault(task, self._unique(task.get_name()))
+
+    def _unique(self, name: str) -> str:
         self._namesakes[name] += 1
         count = self._namesakes[name]
-        return self._names.setdefault(strand, f"{name} #{count}" if count > 1 else name)
+        return f"{name} #{count}" if count > 1 else name
 
     def _add(self, line: Line) -> None:
         if not self._closed:
@@ -138,9 +175,23 @@ class Story:
         line.text += _ending(waiter)
 
 
+def spelled(verb: str, subjects: Sequence[Monitor]) -> str:
+    """A chankit call, as a story tells it."""
+    if len(subjects) == 1:  # most calls, for which a join is slow
+        return f"{verb} on {subjects[0]!s}"
+    return f"{verb} on {', '.join(map(str, subjects))}" if subjects else _ENDS.get(verb, verb)
+
+
+def _frames_of(awaited: Any) -> Iterator[FrameType]:
+    """Those of a suspended coroutine, outermost first."""
+    while frame := getattr(awaited, "cr_frame", None):
+        yield frame
+        awaited = awaited.cr_await
+
+
 def _ending(operation: Operation) -> str:
     if (verdict := operation.verdict()) is None:
-        return " to the end"
+        return _TO_THE_END
     key, result = verdict
     if key == TIMED_OUT:
         return ", then times out" if operation.ports else ""

@@ -10,7 +10,8 @@ from chankit._core.errors import checked_count
 from chankit.channels.elements import ArraySpec
 from chankit.testing.choosers import Chooser, Script
 from chankit.testing.errors import Stuck
-from chankit.testing.options import MAX_STEPS, STUCK_AFTER, Options
+from chankit.testing.footprints import Footprints
+from chankit.testing.options import MAX_STEPS, STUCK_AFTER, Modules, Options, module_names
 from chankit.testing.run import Run
 from chankit.testing.schedule import Schedule
 
@@ -64,8 +65,14 @@ class _DrawnSchedule(Schedule):
             self._script, self._example = _draw_script(example), None
         return super()._chooser()
 
-    def _execute(self, chooser: Chooser, fn: Callable[..., Any], call: Callable[[], Any]) -> Run:
-        run = super()._execute(chooser, fn, call)
+    def _execute(
+        self,
+        chooser: Chooser,
+        fn: Callable[..., Any],
+        call: Callable[[], Any],
+        footprints: Footprints | None = None,
+    ) -> Run:
+        run = super()._execute(chooser, fn, call, footprints)
         if example := self._open_example():
             self._example, self._seed, self._script = None, None, chooser.taken
             _force_script(example, chooser.taken)
@@ -124,13 +131,18 @@ class _Schedules(Strategy[Schedule]):
 
 
 def schedules(
-    *, eager_timers: bool = True, max_steps: int = MAX_STEPS, stuck_after: float = STUCK_AFTER
+    *,
+    eager_timers: bool = True,
+    max_steps: int = MAX_STEPS,
+    stuck_after: float = STUCK_AFTER,
+    stdlib: bool = False,
+    lines: Modules = (),
 ) -> st.SearchStrategy[Schedule]:
     """Return a strategy for `Schedule`s, which shrinks toward the fewest switches.
 
     A failing test prints the story of its runs. The keywords are `Schedule`'s.
     """
-    return _Schedules(Options(eager_timers, max_steps, stuck_after))
+    return _Schedules(Options(eager_timers, max_steps, stuck_after, stdlib, module_names(lines)))
 
 
 def arrays(

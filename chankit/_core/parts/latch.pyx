@@ -28,6 +28,8 @@ cdef class Latch(Monitor):
     def set(self):
         """Safe from any thread, from a signal handler, and inside one of its own steps."""
         system.store(&self.raised, True)
+        if is_simulated():
+            current_strand().runtime.touch(self)
         if not is_mine(&self.lock):  # else the step that we are in has yet to settle
             self.enter()
             self.leave()

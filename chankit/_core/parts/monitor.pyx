@@ -40,6 +40,8 @@ cdef class Monitor:
         """Call `step(*args)` with the state to itself."""
         self.enter()
         try:
+            if is_simulated():
+                return current_strand().runtime.step(self, step, args)
             return step(*args)
         finally:
             self.leave()

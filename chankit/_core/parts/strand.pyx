@@ -140,7 +140,7 @@ cdef bint is_alert_among_others() except -1:
     return False
 
 
-def is_simulated():
+cpdef bint is_simulated() noexcept:
     """Whether this thread belongs to a simulation. Safe in a finalizer."""
     cdef PyObject *host = system.this_thread.strand
     return host != NULL and (<StrandBase>host).simulated

@@ -1,0 +1,55 @@
+"""Turns diverted calls into steps of the simulation, and names what they act on."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from types import FrameType
+from typing import Final
+
+from chankit.testing.actor import Actor, this_actor
+from chankit.testing.ordinary import stdlib_hooks as hooks
+from chankit.testing.ordinary.callers import Call, Role, call_from
+from chankit.testing.simulation import Simulation
+
+# To be unwound in one of these would leave others waiting, or raise in a finalizer.
+_NEVER_UNWOUND: Final = frozenset({"release", "put"})
+
+
+class Steps:
+    """Attributes:
+    inner_locks: those that the plumbing has taken for itself, such as a `Queue`'s, by holder.
+    """
+
+    def __init__(self, simulation: Simulation, stdlib: bool) -> None:
+        self.simulation = simulation
+        self.inner_locks: defaultdict[Actor, set[object]] = defaultdict(set)
+        self._stdlib = stdlib
+        self._names: dict[object, str] = {}
+        self._counts: Counter[str] = Counter()
+
+    def call_from(self, frame: FrameType) -> Call:
+        call = call_from(frame)
+        return call if self._stdlib else call._replace(role=Role.OUTSIDE)
+
+    def begin(self, call: Call, subject: object, kind: str, verb: str) -> None:
+        """Let others run first, if the user's call begins with this use of `subject`."""
+        if (
+            call.role is Role.USER
+            and call.frame.f_code.co_qualname not in hooks.MID_CALL
+            and not (call.entry and self.inner_locks.get(this_actor()))
+        ):
+            site = call.spelled(kind, verb)[1], call.place
+            text = self.told(call, subject, kind, verb)
+            self.simulation.pause(site, text, [subject], unwinds=verb not in _NEVER_UNWOUND)
+        else:
+            self.simulation.touch(subject)
+
+    def told(self, call: Call, subject: object, kind: str, verb: str) -> str:
+        """Such as "put on Queue 2". Each class is numbered in the order of first use."""
+        kind, verb = call.spelled(kind, verb)
+        if not kind:
+            return f"{verb} on futures"
+        if (name := self._names.get(subject)) is None:
+            self._counts[kind] += 1
+            name = self._names[subject] = f"{kind} {self._counts[kind]}"
+        return f"{verb} on {name}"
