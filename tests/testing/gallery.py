@@ -29,7 +29,7 @@ def exhibit(program):
     return program
 
 
-def examples_until_failure(program, seed):
+def examples_until_failure(program, seed, **keywords):
     """How many of its 100 examples Hypothesis needs to make the buggy `program` fail, or `None`."""
     failed = []
 
@@ -37,7 +37,7 @@ def examples_until_failure(program, seed):
     @hypothesis.settings(
         database=None, deadline=None, max_examples=100, phases=[hypothesis.Phase.generate]
     )
-    @hypothesis.given(schedules())
+    @hypothesis.given(schedules(**keywords))
     def test(schedule):
         failed.append(True)
         schedule.run(program, False)

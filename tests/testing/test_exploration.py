@@ -15,13 +15,7 @@ from chankit.testing import (
     Unrepeatable,
     explore,
 )
-
-
-def outcomes(fn, *args, **options):
-    return {
-        each.result if each.error is None else type(each.error)
-        for each in explore(fn, *args, **options)
-    }
+from tests.testing.support import outcomes
 
 
 def two_writers():

@@ -25,12 +25,12 @@ _ROLES: Final = {
         "contextlib queue threading"
     ),
     Role.OUTSIDE: (
-        "_pytest asyncio.unix_events bdb chankit._core chankit.gpu.backends chankit.native "
+        "asyncio.unix_events bdb chankit._core chankit.gpu.backends chankit.native "
         "chankit.pipeline.engine.trace chankit.processes concurrent.futures.process coverage "
         "distributed hypothesis llvmlite multiprocessing numba pdb subprocess tqdm"
     ),
     Role.USER: "chankit.testing",  # it is undiverted, except where it calls the user's function
-    Role.LIBRARY: "chankit",
+    Role.LIBRARY: "_pytest chankit",
 }
 _ROLE_OF: Final = {module: role for role, modules in _ROLES.items() for module in modules.split()}
 

@@ -51,6 +51,14 @@ def is_workers_loop(frame: FrameType) -> bool:
     return frame.f_code is _WORKER
 
 
+def is_bookkeeping(frame: FrameType, entry: FrameType | None, verb: str) -> bool:
+    """Whether an executor's thread is doing anything but take a call, run it or give its result."""
+    if entry is None:
+        return is_workers_loop(frame) and verb != "get"
+    begins = entry.f_code.co_name == "set_running_or_notify_cancel"
+    return begins or (entry.f_back is not None and is_workers_loop(entry.f_back))
+
+
 def forget_workers(executor: Any) -> None:
     """Drop its threads, which have ended, and its calls. It starts others if it is used again."""
     executor._threads.clear()

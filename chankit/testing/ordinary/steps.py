@@ -36,6 +36,7 @@ class Steps:
         if (
             call.role is Role.USER
             and call.frame.f_code.co_qualname not in hooks.MID_CALL
+            and not hooks.is_bookkeeping(call.frame, call.entry, verb)
             and not (call.entry and self.inner_locks.get(this_actor()))
         ):
             site = call.spelled(kind, verb)[1], call.place

@@ -95,6 +95,7 @@ class Threads:
 
     def _run(self) -> None:
         simulation, actor = self._simulation, this_actor()
+        worker = hooks.is_worker(actor.thread)
         try:
             if not actor.struck:
                 actor.thread.run()
@@ -105,7 +106,8 @@ class Threads:
             error.add_note(f"Raised in thread {actor.name!r}.")
             simulation.fail(error)
             return
-        simulation.switch("return", ())
+        if not worker:
+            simulation.switch("return", ())
 
     def _join(self, frame: FrameType, thread: Thread, timeout: float | None = None) -> object:
         simulation, call = self._simulation, call_from(frame)
