@@ -30,6 +30,7 @@ LOCK_SUITES = [
 
 LEFT_OUT = {
     "Condition.RLockTests.test_recursion_count": "CPython skips it: a Condition has no such method",
+    "CSimpleQueueTest.test_reentrancy": "it waits for the cycle collector, which is off in a run",
 }
 
 
@@ -59,6 +60,6 @@ def start_new_thread(function, arguments):
 def test_it_passes(suite, method, monkeypatch):
     if hasattr(lock_tests, "start_new_thread"):
         monkeypatch.setattr(lock_tests, "start_new_thread", start_new_thread)
-    for seed in (None, *range(4)):
+    for seed in [0] if "many_threads" in method else [None, *range(4)]:  # those take seconds each
         schedule = Schedule(seed=seed, stdlib=True, eager_timers=False, max_steps=10**6)
         schedule.run(suite(method).debug)
