@@ -28,6 +28,8 @@ cdef class Latch(Monitor):
     def set(self):
         """Safe from any thread, from a signal handler, and inside one of its own steps."""
         system.store(&self.raised, True)
+        if is_simulated():
+            current_strand().runtime.touch(self)
         self.settle_soon()
 
     cpdef settle(self):
