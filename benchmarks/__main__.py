@@ -16,28 +16,28 @@ from benchmarks.harness import Row, table
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "performance.md"
-# Each module, and its benchmarks if not all. The gallery's table is in docs/testing.md.
-MODULES = {
-    "channels": [],
-    "native": [],
-    "processes": [],
-    "pipeline": [],
-    "training": [],
-    "batcher": [],
-    "services": [],
-    "demo": [],
-    "gpu": [],
-    "without_gpu": [],
-    "graph": [],
-    "testing": ["speed", "seam"],
-}
+MODULES = [
+    "channels",
+    "native",
+    "processes",
+    "pipeline",
+    "training",
+    "batcher",
+    "services",
+    "demo",
+    "gpu",
+    "without_gpu",
+    "graph",
+    "testing",
+    "gallery",
+]
 
 
 def measure(module: str) -> list[Row]:
     print(f"running benchmarks.{module}", file=sys.stderr, flush=True)
     with tempfile.TemporaryDirectory() as folder:
         saved = Path(folder, "rows.json")
-        command = [sys.executable, "-m", f"benchmarks.{module}", *MODULES[module]]
+        command = [sys.executable, "-m", f"benchmarks.{module}"]
         environment = os.environ | {"BENCHMARK_ROWS": str(saved)}
         subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.DEVNULL, check=True)
         return [Row(**row) for row in json.loads(saved.read_text(encoding="utf-8"))]

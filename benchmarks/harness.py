@@ -38,7 +38,7 @@ class Row:
         return [
             self.work,
             self.against,
-            f"{self.value:.2f}{self.unit}",
+            f"{self.value:{'d' if isinstance(self.value, int) else '.2f'}}{self.unit}",
             f"{self.low:.2f} to {self.high:.2f}" if self.low != self.high else "",
             target + ("" if met else " SHORT"),
             self.note,

@@ -1,4 +1,4 @@
-"""The testing kit: its speed, the cost of its seam, and what it finds."""
+"""The testing kit: its speed, what `reduce=True` saves, and the cost of its seam."""
 
 import asyncio
 import importlib
@@ -20,9 +20,8 @@ from types import ModuleType
 from hypothesis import given, settings
 
 import chankit
-from benchmarks.harness import Row, figure, interleave, main
+from benchmarks.harness import Row, interleave, main
 from chankit.testing import Schedule, explore, schedules
-from tests.testing.gallery import GALLERY, examples_until_failure
 
 
 def _three_tasks() -> int:
@@ -94,6 +93,24 @@ def speed() -> Iterator[Row]:
         work = f"schedules a second, 3 tasks and 30 operations, {name}"
         target = None if name == "ceiling" else 500
         yield Row(work, "", statistics.median(rates), min(rates), max(rates), target, unit="")
+
+
+def _a_channel_each() -> int:
+    channels = [chankit.Channel(3) for _ in range(3)]
+    with chankit.Group() as group:
+        for channel in channels:
+            group.go(lambda channel: [channel.send(1) for _ in range(3)], channel)
+    return sum(map(len, channels))
+
+
+def reduction() -> Iterator[Row]:
+    """The schedules that `explore` runs, for three tasks that each send thrice on a channel."""
+    full, reduced = explore(_a_channel_each), explore(_a_channel_each, reduce=True)
+    if {each.result for each in full + reduced} != {9}:
+        raise AssertionError("a schedule gave a wrong result")
+    work, fewer = "fewer schedules with reduce=True, 3 tasks", len(full) / len(reduced)
+    note = f"{len(reduced):,} against {len(full):,}"
+    yield Row(work, "the full search", fewer, fewer, fewer, at_least=10, note=note)
 
 
 # What turns the package into one with no seam. The `alert` that each call reads stays, since
@@ -210,43 +227,5 @@ def seam() -> Iterator[Row]:
             yield Row(f"time of {name}", "no seam", *cost, at_most=1.03, note=note)
 
 
-def _fails_on_real_threads(program: Callable[[bool], None]) -> bool:
-    """A hang, or a task left parked, is one that lasts for 20 ms."""
-    parked = chankit.dump()
-    task = chankit.go(_failure_of, program)
-    deadline = time.monotonic() + 0.02
-    while not task.done() or chankit.dump() != parked:
-        if time.monotonic() > deadline and chankit.dump() != parked:
-            task.cancel()
-            return True
-        time.sleep(0.001)
-    return task.result()
-
-
-def _failure_of(program: Callable[[bool], None]) -> bool:
-    try:
-        program(False)
-    except Exception:
-        return True
-    return False
-
-
-def gallery() -> Iterator[Row]:
-    """For each buggy program of the gallery: on how many of 20 seeds Hypothesis finds the bug in
-    its default 100 examples, how soon `explore` does, and how many of 100 real runs fail.
-    """
-    for program in GALLERY:
-        needed = [count for seed in range(20) if (count := examples_until_failure(program, seed))]
-        # The long run is shortened for `explore`.
-        arguments = (False, 3) if program.__code__.co_argcount == 2 else (False,)
-        failing = [bool(each.error) for each in explore(program, *arguments)]
-        real = sum(_fails_on_real_threads(program) for _ in range(100))
-        note = (
-            f"examples needed: median {statistics.median_low(needed)}, most {max(needed)}; "
-            f"explore: {sum(failing)} of {len(failing)} fail; real threads: {real} of 100 fail"
-        )
-        yield figure(program.__name__.replace("_", " "), len(needed), "of 20 seeds", note=note)
-
-
 if __name__ == "__main__":
-    main(speed, seam, gallery)
+    main(speed, reduction, seam)

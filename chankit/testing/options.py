@@ -52,7 +52,7 @@ def _module_name(module: str | ModuleType) -> str:
             raise ValueError(f"lines names {module!r}, which cannot be found: {error}") from error
     elif not isinstance(module, ModuleType):
         raise TypeError(f"lines must hold modules or their names, not {module!r}")
-    loader = module.__spec__ and module.__spec__.loader
+    loader: object = module.__spec__ and module.__spec__.loader
     if loader is BuiltinImporter or isinstance(loader, ExtensionFileLoader):
         raise ValueError(f"lines names {module.__name__!r}, which is compiled and has no lines")
     return module.__name__

@@ -29,7 +29,11 @@ def test_the_core_has_no_import_circle_even_for_types():
 
 def test_the_stubs_match_the_extensions():
     pytest.importorskip("mypy")
-    extensions = ["chankit._core.compiled", "chankit.native.operations", "chankit.testing.diversion"]
+    extensions = [
+        "chankit._core.compiled",
+        "chankit.native.operations",
+        "chankit.testing.diversion",
+    ]
     extensions += ["chankit.processes.shared"] * has_rings()
     command = [sys.executable, "-m", "mypy.stubtest", *extensions, "--concise"]
     command += ["--mypy-config-file", "pyproject.toml"]

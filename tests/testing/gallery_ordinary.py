@@ -5,10 +5,10 @@ Together with `gallery.py`, they cover each class of bug in the GoBench study.
 
 import functools
 import queue
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from threading import Barrier, Condition, Event, Lock, RLock, Semaphore
+from contextlib import contextmanager, nullcontext, suppress
 from types import SimpleNamespace
 
 from chankit import Channel, Group, go, select
@@ -48,7 +48,7 @@ class ReadWriteLock:
     """As in Go, a writer that waits keeps new readers out."""
 
     def __init__(self):
-        self._changed, self._readers, self._writers = Condition(), 0, 0
+        self._changed, self._readers, self._writers = threading.Condition(), 0, 0
 
     @contextmanager
     def reading(self):
@@ -72,7 +72,7 @@ class ReadWriteLock:
 
 class WaitGroup:
     def __init__(self, count=0):
-        self._changed, self._count = Condition(), count
+        self._changed, self._count = threading.Condition(), count
 
     def add(self, count):
         with self._changed:
@@ -91,7 +91,7 @@ class WaitGroup:
 @on_threads
 def locked_again_on_a_miss(fixed):
     """Only a reader that comes after the eviction reloads, which takes the lock again."""
-    lock, cache = RLock() if fixed else Lock(), {"key": "value"}
+    lock, cache = threading.RLock() if fixed else threading.Lock(), {"key": "value"}
 
     def load():
         with lock:
@@ -113,7 +113,7 @@ def locked_again_on_a_miss(fixed):
 @on_threads
 def lock_kept_by_an_early_return(fixed):
     """One way out forgets to release, and the next call takes the lock again."""
-    lock, closed = Lock(), Event()
+    lock, closed = threading.Lock(), threading.Event()
 
     def write():
         lock.acquire()
@@ -131,7 +131,7 @@ def lock_kept_by_an_early_return(fixed):
 @on_threads
 def transfers_in_opposite_directions(fixed):
     """Each transfer locks its source first."""
-    locks = [Lock(), Lock()]
+    locks = [threading.Lock(), threading.Lock()]
 
     def transfer(*accounts):
         first, second = sorted(accounts) if fixed else accounts
@@ -145,7 +145,7 @@ def transfers_in_opposite_directions(fixed):
 @on_threads
 def three_philosophers(fixed):
     """No two of them disagree on an order, but the three make a circle."""
-    forks = [Lock() for _ in range(3)]
+    forks = [threading.Lock() for _ in range(3)]
 
     def dine(seat):
         left, right = sorted((seat, (seat + 1) % 3)) if fixed else (seat, (seat + 1) % 3)
@@ -181,7 +181,7 @@ def read_lock_taken_twice(fixed):
 @on_threads
 def reader_waits_for_a_reader(fixed):
     """The second reader is behind a writer, who is behind the first."""
-    lock, checked = ReadWriteLock(), Event()
+    lock, checked = ReadWriteLock(), threading.Event()
 
     def check():
         with lock.reading():
@@ -206,7 +206,7 @@ def reader_waits_for_a_reader(fixed):
 @exhibit
 def full_channel_under_a_lock(fixed):
     """The buffer is full, and its reader needs the lock to count each item."""
-    lock, events = Lock(), Channel(1, name="events")
+    lock, events = threading.Lock(), Channel(1, name="events")
 
     def publish():
         for event in range(3):
@@ -226,7 +226,7 @@ def full_channel_under_a_lock(fixed):
 @exhibit
 def stop_holds_the_lock_that_the_worker_needs(fixed):
     """It waits for the worker's last word with the lock held."""
-    lock, stop, stopped = Lock(), Channel(name="stop"), Channel(name="stopped")
+    lock, stop, stopped = threading.Lock(), Channel(name="stop"), Channel(name="stopped")
 
     def work():
         while not stop.closed:
@@ -250,7 +250,7 @@ def stop_holds_the_lock_that_the_worker_needs(fixed):
 @exhibit
 def notified_between_the_look_and_the_wait(fixed):
     """The consumer looks at the channel before it takes the condition's lock."""
-    jobs, arrived = Channel(1, name="jobs"), Condition()
+    jobs, arrived = Channel(1, name="jobs"), threading.Condition()
 
     def consume():
         empty = not jobs.can_recv()
@@ -268,7 +268,7 @@ def notified_between_the_look_and_the_wait(fixed):
 @exhibit
 def close_wakes_only_one_waiter(fixed):
     """Both may be waiting by the time that the channel closes."""
-    jobs, changed = Channel(name="jobs"), Condition()
+    jobs, changed = Channel(name="jobs"), threading.Condition()
 
     def watch():
         with changed:
@@ -287,7 +287,11 @@ def close_wakes_only_one_waiter(fixed):
 @exhibit
 def waits_for_senders_before_it_receives(fixed):
     """Two failures do not fit in the buffer, and nobody reads it until the workers are done."""
-    errors, workers, overloaded = Channel(2 if fixed else 1, name="errors"), WaitGroup(2), Event()
+    errors, workers, overloaded = (
+        Channel(2 if fixed else 1, name="errors"),
+        WaitGroup(2),
+        threading.Event(),
+    )
 
     def work():
         if overloaded.is_set():
@@ -322,7 +326,7 @@ def joins_the_wait_group_too_late(fixed):
 @exhibit
 def cancelled_with_a_permit(fixed):
     """A cancelled send skips the release."""
-    permits, results = Semaphore(1), Channel(1, name="results")
+    permits, results = threading.Semaphore(1), Channel(1, name="results")
 
     def work():
         permits.acquire()
@@ -362,10 +366,10 @@ def sender_ignores_the_stop(fixed):
 @on_threads
 def counter_without_a_lock(fixed):
     """`+=` reads and then stores."""
-    lock, stats = Lock(), SimpleNamespace(hits=0)
+    lock, stats = threading.Lock(), SimpleNamespace(hits=0)
 
     def hit():
-        with lock if fixed else suppress():
+        with lock if fixed else nullcontext():
             stats.hits += 1
 
     yield hit, hit
@@ -376,10 +380,10 @@ def counter_without_a_lock(fixed):
 @on_threads
 def made_twice_on_first_use(fixed):
     """Both threads find that there is no connection yet."""
-    lock, client, used = Lock(), SimpleNamespace(connection=None), []
+    lock, client, used = threading.Lock(), SimpleNamespace(connection=None), []
 
     def use():
-        with lock if fixed else suppress():
+        with lock if fixed else nullcontext():
             if client.connection is None:
                 client.connection = object()
         used.append(client.connection)
@@ -408,10 +412,10 @@ def dictionary_changed_during_a_loop(fixed):
 @on_threads
 def check_sleep_act(fixed):
     """Two buyers both see the last item."""
-    lock, stock = Lock(), ["item"]
+    lock, stock = threading.Lock(), ["item"]
 
     def buy():
-        with lock if fixed else suppress():
+        with lock if fixed else nullcontext():
             if stock:
                 time.sleep(0)
                 stock.pop()
@@ -459,7 +463,7 @@ def flag_raised_before_the_value(fixed):
 @on_threads
 def cleared_after_it_is_set_again(fixed):
     """The consumer clears the event after it has drained the queue, and wipes out a later set."""
-    jobs, arrived, done = queue.Queue(), Event(), []
+    jobs, arrived, done = queue.Queue(), threading.Event(), []
 
     def produce():
         for job in range(2):
@@ -483,7 +487,7 @@ def cleared_after_it_is_set_again(fixed):
 @on_threads
 def one_barrier_for_two_phases(fixed):
     """A quick thread writes its next value before the other has read the last."""
-    barrier, cells, seen = Barrier(2), [None, None], []
+    barrier, cells, seen = threading.Barrier(2), [None, None], []
 
     def exchange(me):
         for phase in range(2):
@@ -500,7 +504,7 @@ def one_barrier_for_two_phases(fixed):
 @exhibit
 def result_read_before_its_callback(fixed):
     """A future is done before its callbacks have run."""
-    saved, lock = [], Lock()
+    saved, lock = [], threading.Lock()
 
     def save(future):
         with lock:
@@ -533,7 +537,7 @@ def loop_variable_in_a_submitted_call(fixed):
 @by_lines
 def loop_variable_read_after_the_handshake(fixed):
     """The loop waits until each task has begun, but the task reads the variable a line later."""
-    begun, seen = Semaphore(0), []
+    begun, seen = threading.Semaphore(0), []
 
     def work(own):
         begun.release()

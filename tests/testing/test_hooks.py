@@ -1,6 +1,5 @@
 """Each private part of asyncio and Hypothesis that the kit uses, named by the test that fails."""
 
-import asyncio
 from collections import deque
 
 import pytest

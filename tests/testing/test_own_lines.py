@@ -40,7 +40,11 @@ def a_batcher_answers_or_refuses_each_request(schedule, workers, is_async, fails
 
     def main():
         fn = adouble if is_async else double
-        with Group() as group, suppress(Boom), Batcher(fn, 2, workers=workers, capacity=1) as batcher:
+        with (
+            Group() as group,
+            suppress(Boom),
+            Batcher(fn, 2, workers=workers, capacity=1) as batcher,
+        ):
             for number in range(3):
                 group.go(ask, batcher, number)
             sleep(1)
@@ -109,7 +113,10 @@ CASES = [
         promise("a_group_waits_for_all_and_loses_no_failure"),
         [OF_TASKS, plans, st.sampled_from([None, 0, 2]), flags],
     ),
-    (promise("the_outer_of_two_timeouts_is_not_swallowed_by_the_inner"), [OF_TASKS, seconds, seconds]),
+    (
+        promise("the_outer_of_two_timeouts_is_not_swallowed_by_the_inner"),
+        [OF_TASKS, seconds, seconds],
+    ),
     (a_group_runs_or_refuses_a_task_from_another_thread, [OF_TASKS, flags]),
     (
         promise("a_pipeline_delivers_each_item_once"),
@@ -119,9 +126,15 @@ CASES = [
         promise("a_failure_comes_after_the_items_before_it"),
         [OF_PIPELINES, counts, workers, buffers, flags],
     ),
-    (promise("leaving_early_accounts_for_every_item"), [OF_PIPELINES, counts, workers, flags, flags]),
+    (
+        promise("leaving_early_accounts_for_every_item"),
+        [OF_PIPELINES, counts, workers, flags, flags],
+    ),
     (promise("branches_and_merges_lose_nothing"), [OF_PIPELINES, st.integers(0, 3), flags]),
-    (a_batcher_answers_or_refuses_each_request, [OF_PIPELINES, st.integers(1, 2), flags, flags, flags]),
+    (
+        a_batcher_answers_or_refuses_each_request,
+        [OF_PIPELINES, st.integers(1, 2), flags, flags, flags],
+    ),
     (
         the_pool_lends_no_block_twice_and_counts_them_all,
         [

@@ -93,9 +93,22 @@ class World:
         return time.sleep(n), time.monotonic()
 
 
-CHANKITS = "send send recv recv look close select offer recv_in_time sleep is_done cancel go "
-CHANKITS = (CHANKITS + "coroutine fail").split()
-STDLIBS = "send recv fail try_lock two_locks set is_set wait put get thread nap".split()
+CHANKITS = ["send", "send", "recv", "recv", "look", "close", "select", "offer", "recv_in_time"]
+CHANKITS += ["sleep", "is_done", "cancel", "go", "coroutine", "fail"]
+STDLIBS = [
+    "send",
+    "recv",
+    "fail",
+    "try_lock",
+    "two_locks",
+    "set",
+    "is_set",
+    "wait",
+    "put",
+    "get",
+    "thread",
+    "nap",
+]
 
 
 def play(scripts, capacity, in_a_group):

@@ -30,6 +30,11 @@ def run(fn, *args, seed=None, **keywords):
     return Schedule(seed=seed, stdlib=True, **keywords).run(fn, *args)
 
 
+def raising(kind, wait):
+    with pytest.raises(kind):
+        wait(timeout=60)
+
+
 def c_function(builtin):
     table = ctypes.c_void_p.from_address(id(builtin) + object.__basicsize__).value
     return ctypes.c_void_p.from_address(table + ctypes.sizeof(ctypes.c_void_p)).value
@@ -260,9 +265,9 @@ class TestClocks:
             lambda: Event().wait(60),
             lambda: Semaphore(0).acquire(timeout=60),
             lambda: [lock := Lock(), lock.acquire(), lock.acquire(timeout=60)],
-            lambda: pytest.raises(queue.Empty, queue.Queue().get, timeout=60),
-            lambda: pytest.raises(queue.Empty, queue.SimpleQueue().get, timeout=60),
-            lambda: pytest.raises(TimeoutError, Future().result, 60),
+            lambda: raising(queue.Empty, queue.Queue().get),
+            lambda: raising(queue.Empty, queue.SimpleQueue().get),
+            lambda: raising(TimeoutError, Future().result),
             lambda: [t := Thread(target=Event().wait, daemon=True), t.start(), t.join(60)],
         ],
     )

@@ -62,7 +62,7 @@ def install(undo: ExitStack) -> None:
 @functools.cache
 def _builtins() -> list[tuple[object, str]]:
     # A copy of the module has the same method table, and none of a test's mocks.
-    clocks = importlib.util.module_from_spec(time.__spec__)  # type: ignore[arg-type]
+    clocks = importlib.util.module_from_spec(time.__spec__)
     functions = ["sleep", *CLOCKS, *(f"{name}_ns" for name in CLOCKS)]
     return [
         *(

@@ -67,7 +67,8 @@ class Threads:
             return NotImplemented
         worker = hooks.is_worker(thread)
         if call.role is Role.OUTSIDE and not worker:
-            return Thread.start(thread)
+            Thread.start(thread)
+            return None
         if not worker:  # whose start is part of a `submit`
             self._begin(call, "go", f"start {thread.name!r}", ())
         if thread.ident is not None:  # another task has started it meanwhile
@@ -114,7 +115,8 @@ class Threads:
         actor = simulation.actors.get(thread)
         unjoinable = thread.ident is None or thread is threading.current_thread()
         if unjoinable or (actor is None and call.role is Role.OUTSIDE):
-            return Thread.join(thread, timeout)
+            Thread.join(thread, timeout)
+            return None
         patience = math.inf if timeout is None else max(timeout, 0)
         told = f"join on {thread.name!r}"
         self._begin(call, "wait", told, [thread])
