@@ -19,6 +19,7 @@ nav:
   - graphs.md
   - compiled-channels.md
   - testing.md
+  - testing-threads.md
   - guarantees.md
   - performance.md
   - comparison.md

@@ -14,10 +14,11 @@ from chankit._core.compiled import Monitor, is_alert
 from chankit._core.runtime import REAL, Runtime
 from chankit._core.scope import CancelScope
 from chankit._core.strand import Strand, ThreadStrand
+from chankit._core.weak import hold_weakly
 
 current_strand = cast("Callable[[], Strand]", compiled.current_strand)
 
-_threads: weakref.WeakValueDictionary[int, ThreadStrand] = weakref.WeakValueDictionary()
+_threads: dict[int, weakref.ref[ThreadStrand]] = {}
 
 
 def visit(verb: str, *subjects: Monitor) -> None:
@@ -48,7 +49,7 @@ def shielded() -> Iterator[None]:
 
 def adopt_thread(runtime: Runtime = REAL) -> ThreadStrand:
     """Give this thread a new strand, which lives in `runtime`."""
-    strand = _threads[threading.get_ident()] = ThreadStrand(runtime)
+    strand = hold_weakly(_threads, threading.get_ident(), ThreadStrand(runtime))
     compiled.settle_in(strand)
     return strand
 
@@ -67,7 +68,7 @@ def _adopt_trio_task(host: ThreadStrand, task: Any) -> Strand:
 
 
 def all_strands() -> list[Strand]:
-    hosts = [host for reference in _threads.valuerefs() if (host := reference()) is not None]
+    hosts = [host for reference in _threads.copy().values() if (host := reference()) is not None]
     return [strand for host in hosts for strand in (host, *host.guests.copy().values())]
 
 

@@ -9,9 +9,11 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from chankit._core.weak import hold_weakly
+
 Callback = Callable[[], object]
 
-_mailboxes: weakref.WeakValueDictionary[int, Mailbox] = weakref.WeakValueDictionary()
+_mailboxes: dict[int, weakref.ref[Mailbox]] = {}
 
 
 class Mailbox:
@@ -85,6 +87,7 @@ class Mailbox:
 
 def mailbox_of(loop: asyncio.AbstractEventLoop) -> Mailbox:
     """It lasts as long as the strands that use it, and keeps the loop alive until then."""
-    if (mailbox := _mailboxes.get(id(loop))) is None:
-        mailbox = _mailboxes[id(loop)] = Mailbox(loop)
+    reference = _mailboxes.get(id(loop))
+    if reference is None or (mailbox := reference()) is None:
+        mailbox = hold_weakly(_mailboxes, id(loop), Mailbox(loop))
     return mailbox

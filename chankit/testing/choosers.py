@@ -27,6 +27,8 @@ CHECKS: Final = frozenset(
     | {"done", "empty", "full", "is_alive", "is_set", "qsize", "running"}
 )
 
+_WAKES: Final = frozenset({"notify", "notify_all", "set"})
+
 # Hypothesis has room for about twice as many.
 MOST_DEPARTURES: Final = 300
 
@@ -120,6 +122,8 @@ def _promise(previous_verb: str, verb: str) -> float:
     """How much a preemption between these two calls is worth trying."""
     if previous_verb in CHECKS:  # what it saw goes stale
         return 3.0
+    if previous_verb in _WAKES:  # a real system, too, often runs the woken thread first
+        return 4.0
     if previous_verb == "start" or verb in ("event loop", "release", "return", "wait"):
         return 0.25  # much the same happens without one
     return 2.0 if previous_verb in ("go", "release") and verb != "go" else 1.0

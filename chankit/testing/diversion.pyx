@@ -1,4 +1,5 @@
 # cython: language_level=3, auto_pickle=False, binding=False, freethreading_compatible=True
+# cython: autotestdict=False
 """Sends one thread's calls of built-in functions to handlers of its own.
 
 A built-in function is called through a pointer in its C method table, which every reference to it

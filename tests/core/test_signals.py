@@ -42,8 +42,10 @@ def by_select(channel, items):
     for item in items:
         select(channel.sending(item), Channel())
 
-def from_a_loop(channel, items):
-    asyncio.run(channel.asend_many(items))
+def from_a_loop(channel, items, loops=[]):
+    with asyncio.Runner() as runner:
+        loops.append(runner.get_loop())  # Python would drop a Ctrl-C in the loop's finalizer.
+        runner.run(channel.asend_many(items))
 
 def until_enough_strikes():
     for start in itertools.count(0, 50):

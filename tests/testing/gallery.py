@@ -39,9 +39,12 @@ def examples_until_failure(program, seed, **keywords):
     )
     @hypothesis.given(schedules(**keywords))
     def test(schedule):
-        failed.append(True)
-        schedule.run(program, False)
-        failed[-1] = False
+        try:
+            schedule.run(program, False)
+        except Exception:  # not what Hypothesis raises to drop an example
+            failed.append(True)
+            raise
+        failed.append(False)
 
     try:
         test()

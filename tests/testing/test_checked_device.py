@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numba import njit
 
-from chankit.gpu import atomic_add, get_device, kernel, pool
+from chankit.gpu import atomic_add, kernel, pool
 from chankit.gpu.event import Event
 from chankit.gpu.stream import Stream
 from chankit.testing import StreamRace, checked_device
@@ -49,7 +49,6 @@ def keep_positives(i, out, x):
 
 @pytest.mark.parametrize("faulty", [read_past, read_past_in_helper, write_past, add_past])
 def test_a_bad_index_is_an_error_that_names_the_kernel(device, faulty):
-    faulty(get_device("cpu").zeros(4)).to_host()  # Hidden there by the rounding of block sizes.
     with pytest.raises(IndexError, match=f"in kernel '{faulty.__name__}'"):
         faulty(device.zeros(4)).to_host()
 

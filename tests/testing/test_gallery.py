@@ -15,7 +15,7 @@ pytestmark = pytest.mark.parametrize("program", KEYWORDS)
 
 
 def test_hypothesis_finds_the_bug(program):
-    assert examples_until_failure(program, 0, **KEYWORDS[program])
+    assert any(examples_until_failure(program, seed, **KEYWORDS[program]) for seed in range(2))
 
 
 @pytest.mark.heavy

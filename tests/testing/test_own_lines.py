@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chankit import Batcher, Channel, Group, go, sleep
+from chankit import Batcher, Broadcast, Channel, Group, deadline, go, sleep
 from chankit.gpu.pool import size_class
 from chankit.testing import checked_device, schedules
 from tests.testing import test_chankit_itself as promises
@@ -76,6 +76,28 @@ def a_group_runs_or_refuses_a_task_from_another_thread(schedule, cancels):
     schedule.run(main)
 
 
+def subscribers_get_one_order_and_the_close(schedule, capacity, hurries):
+    def listen():
+        heard = []
+        with news.subscribe(capacity) as feed, suppress(TimeoutError), deadline(hurries or None):
+            for item in feed:
+                heard.append(item)
+        return heard
+
+    def main():
+        with Group() as listeners:
+            late = [listeners.go(listen) for _ in range(2)]
+            with news, Group(limit=2) as senders:
+                for number in range(3):
+                    senders.go(news.send, number)
+        return [task.result() for task in late]
+
+    news = Broadcast(replay=3)
+    short, long = sorted(schedule.run(main), key=len)
+    assert short == long[: len(short)] and len(set(long)) == len(long)
+    assert (hurries or len(short) == 3) and news.subscribers == 0
+
+
 def the_pool_lends_no_block_twice_and_counts_them_all(schedule, sizes, trims):
     def use(nbytes):
         for _ in range(2):
@@ -91,15 +113,16 @@ def the_pool_lends_no_block_twice_and_counts_them_all(schedule, sizes, trims):
             for nbytes in sizes:
                 group.go(use, nbytes)
             if trims:
-                group.go(pool.trim)
+                group.go(device.trim)
 
-    pool, lent = checked_device()._memory, set()
+    device = checked_device()
+    pool, lent = device._engine.memory, set()
     pool.limit = 1024
     schedule.run(main)
     pool.tidy()
     assert pool.in_use == 0 and pool.reserved == pool.cached <= pool.limit
     assert max(sizes) <= pool.peak <= sum(map(size_class, sizes))
-    pool.trim()
+    device.trim()
     assert pool.reserved == pool.cached == 0
 
 
@@ -134,6 +157,10 @@ CASES = [
     (
         a_batcher_answers_or_refuses_each_request,
         [OF_PIPELINES, st.integers(1, 2), flags, flags, flags],
+    ),
+    (
+        subscribers_get_one_order_and_the_close,
+        [schedules(lines=[*TASKS, "chankit.channels"]), st.integers(1, 2), st.integers(0, 1)],
     ),
     (
         the_pool_lends_no_block_twice_and_counts_them_all,
