@@ -26,7 +26,22 @@ class TypedArgument:
 
 def empty_array(context: Any, builder: Any, kind: Any, shape: Sequence[Any]) -> Any:
     """Emit `np.empty`, and return a new reference to the array."""
-    return arrayobj._empty_nd_impl(context, builder, kind, shape)._getvalue()
+    return value_of(arrayobj._empty_nd_impl(context, builder, kind, shape))
+
+
+def value_of(proxy: Any) -> Any:
+    """The struct behind one of Numba's proxies, such as `context.make_array` gives."""
+    return proxy._getvalue()
+
+
+def may_compile(dispatcher: Any) -> bool:
+    """Whether it takes new signatures, which one that was given its signatures does not."""
+    return bool(dispatcher._can_compile)
+
+
+def implementations(template: Any) -> dict[Any, tuple[Any, Any]]:
+    """Each dispatcher that an `@overload` has made so far, with its arguments' types."""
+    return getattr(template, "_impl_cache", {})
 
 
 def in_try_block(builder: Any) -> bool:

@@ -26,7 +26,7 @@ class Indexing(NamedTuple):
     """Whether such a kernel has read all its inputs' elements before it writes."""
 
 
-class Origin(NamedTuple):
+class Provenance(NamedTuple):
     parameter: str
     is_item: bool
 
@@ -82,18 +82,18 @@ def _always(names: list[str], statements: list[Any], first_block: list[Any]) -> 
     }
 
 
-def _origins(index: str, statements: list[Any]) -> dict[str, Origin]:
+def _origins(index: str, statements: list[Any]) -> dict[str, Provenance]:
     """The variables that are always one parameter, or one item of it."""
     definitions: dict[str, list[Any]] = defaultdict(list)
     for statement in statements:
         if is_a(statement, "Assign"):
             definitions[statement.target.name].append(statement)
-    origins: dict[str, Origin] = {}
+    origins: dict[str, Provenance] = {}
 
-    def origin_of(assignment: Any) -> Origin | None:
+    def origin_of(assignment: Any) -> Provenance | None:
         value, computed = assignment.value, operation(assignment)
         if is_a(value, "Arg"):
-            return Origin(value.name, is_item=False)
+            return Provenance(value.name, is_item=False)
         if is_a(value, "Var"):
             return origins.get(value.name)
         if computed not in ("exhaust_iter", "static_getitem", "getitem"):
@@ -106,7 +106,7 @@ def _origins(index: str, statements: list[Any]) -> dict[str, Origin]:
         is_item = computed == "static_getitem" or all(
             is_a(each.value, "Const") for each in definitions[value.index.name]
         )
-        return Origin(whole.parameter, is_item=True) if is_item else None
+        return Provenance(whole.parameter, is_item=True) if is_item else None
 
     for variable, (assignment, *others) in definitions.items():
         # A parameter that is assigned again counts, so that its uses are seen.
@@ -116,9 +116,9 @@ def _origins(index: str, statements: list[Any]) -> dict[str, Origin]:
 
 
 def _elementwise(
-    index: str, statements: list[Any], origins: dict[str, Origin]
+    index: str, statements: list[Any], origins: dict[str, Provenance]
 ) -> dict[str, bool] | None:
-    indexed: set[Origin] = set()
+    indexed: set[Provenance] = set()
     otherwise: set[str] = set()
     defined: set[str] = set()
     for statement in statements:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from chankit.gpu.backends.interface import Backend, Queue
 
 
-class Wait(NamedTuple):
+class EventWait(NamedTuple):
     """`waiter`, a stream or `None` for the host, waited for `event`, of `event.stream`."""
 
     waiter: Any
@@ -33,7 +33,7 @@ class Context:
         self.queues: list[Queue] = []
         self.spare_queues: deque[Queue] = deque()  # Those of closed streams.
         self._process = _process[0]
-        self._wait_logs: tuple[list[Wait], ...] = ()
+        self._wait_logs: tuple[list[EventWait], ...] = ()
 
     def check_process(self) -> None:
         if self._process != _process[0]:
@@ -51,9 +51,9 @@ class Context:
         return self.queues[-1]
 
     @contextmanager
-    def watch_waits(self) -> Iterator[list[Wait]]:
+    def watch_waits(self) -> Iterator[list[EventWait]]:
         """Collect each wait of a stream or of the host, even for an event that has finished."""
-        log: list[Wait] = []
+        log: list[EventWait] = []
         self._wait_logs += (log,)
         try:
             yield log
@@ -62,7 +62,7 @@ class Context:
 
     def note_wait(self, waiter: object, event: object, for_reuse: bool = False) -> None:
         for log in self._wait_logs:
-            log.append(Wait(waiter, event, for_reuse))
+            log.append(EventWait(waiter, event, for_reuse))
 
 
 _process = [os.getpid()]  # Quicker to read than to ask for.

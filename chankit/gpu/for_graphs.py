@@ -8,7 +8,7 @@ import numpy as np
 
 from chankit.gpu import exchange
 from chankit.gpu.array import DeviceArray
-from chankit.gpu.backends.interface import Failure
+from chankit.gpu.backends.interface import WorkFailure
 from chankit.gpu.event import Event
 from chankit.gpu.kernel import Kernel
 from chankit.gpu.shapes import Out
@@ -35,7 +35,7 @@ def settle(event: Event) -> None:
     event._settle()
 
 
-def failure_of(event: Event) -> Failure | None:
+def failure_of(event: Event) -> WorkFailure | None:
     """The same object for the work that failed and for all that needed its result."""
     return event._marker.failure
 

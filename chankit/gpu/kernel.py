@@ -25,7 +25,7 @@ MOST_PLANS = 256  # For each kernel.
 GIVEN, SPECIFIED, UNCHOSEN = range(3)
 
 
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     """How to run a call, found once for all calls with its dtypes and shapes."""
 
     launch: Launch
@@ -57,7 +57,7 @@ class Kernel:
         self._names = [parameter.name for parameter in parameters[2:]]
         self._labels = ["out", *self._names]
         self._programs: Programs = {}
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, LaunchPlan] = {}
         self._unnarrowed: set[Program] = set()
         if over is not None and inplace:
             raise ValueError("a kernel with over= starts from zeros, so it cannot be inplace")
@@ -204,7 +204,7 @@ class Kernel:
         out: Any,
         values: Values,
         source: int,
-    ) -> Plan:
+    ) -> LaunchPlan:
         outputs = out if isinstance(out, tuple) else (out,)
         kinds = list(map(kind_of, values[1:], self._names))  # Blame these before `out`.
         kinds.insert(0, kind_of(values[0], "out"))
@@ -221,12 +221,12 @@ class Kernel:
             self._check_stores(program, outputs[0])
             program = program.for_unchosen_out()
         if 0 in shape:
-            return Plan(_idle, len(outputs), inplace)
+            return LaunchPlan(_idle, len(outputs), inplace)
         if (launch := program.fixed_to(shape, values)) is None:
             launch = partial(_plain, program, shape)
             if flattened:
                 launch = partial(_flattened, flattened, launch)
-        return Plan(launch, len(outputs), inplace)
+        return LaunchPlan(launch, len(outputs), inplace)
 
     def _bind(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
         if len(args) == len(self._names) and not keywords:

@@ -81,7 +81,7 @@ class Memory:
         pool.tenants.add(usage)
 
 
-class Block(NamedTuple):
+class PooledBlock(NamedTuple):
     """An allocation without a tenant."""
 
     allocation: Allocation
@@ -110,9 +110,11 @@ class Pool:
         self.returned: deque[Usage] = deque()  # Tenants whose memory is gone.
         # Guards all below. Nothing waits for the device under it.
         self._lock = threading.Lock()
-        self._shelves: dict[int, deque[Block]] = {}  # Oldest first.
-        self._unfenced: dict[int, list[Block]] = {}
-        self._adopted: list[Block] = []  # Other libraries', to be let go once they are not busy.
+        self._shelves: dict[int, deque[PooledBlock]] = {}  # Oldest first.
+        self._unfenced: dict[int, list[PooledBlock]] = {}
+        self._adopted: list[
+            PooledBlock
+        ] = []  # Other libraries', to be let go once they are not busy.
         self.misses = 0
         self.in_use = 0  # As requested; the other counts are of whole blocks.
         self.peak = 0
@@ -138,7 +140,7 @@ class Pool:
             with self._lock:
                 self.misses += 1
                 self.reserved += size
-                memory = self._lend(Block(allocation, ()), nbytes)
+                memory = self._lend(PooledBlock(allocation, ()), nbytes)
         if stream is None:
             for event in memory.usage.inherited:
                 if not event.done():
@@ -187,7 +189,7 @@ class Pool:
         while self.returned:
             usage = self.returned.popleft()
             self.tenants.discard(usage)
-            block = Block(usage.allocation, usage.before_write())
+            block = PooledBlock(usage.allocation, usage.before_write())
             if block.allocation.owner is not None:
                 self._adopted.append(block)
                 continue
@@ -198,7 +200,7 @@ class Pool:
             else:
                 self._shelve(block)
 
-    def _shelve(self, block: Block) -> None:
+    def _shelve(self, block: PooledBlock) -> None:
         shelf = self._shelves.pop(block.allocation.nbytes, None) or deque()
         shelf.append(block)
         self._shelves[block.allocation.nbytes] = shelf
@@ -218,7 +220,7 @@ class Pool:
                         continue
                     fence = Event(self._context, None, marker)
                     for allocation, last_use in blocks:
-                        self._shelve(Block(allocation, (*last_use, fence)))
+                        self._shelve(PooledBlock(allocation, (*last_use, fence)))
 
     def _evict(self, keep: int) -> list[Allocation]:
         """Take idle blocks off the shelves. Busy ones stay, since they hold back the host."""
@@ -235,7 +237,7 @@ class Pool:
                     position += 1
         return idle
 
-    def _pick(self, size: int, stream: object) -> Block | None:
+    def _pick(self, size: int, stream: object) -> PooledBlock | None:
         if not (shelf := self._shelves.get(size)):
             return None
         # The newest block is the likeliest to be in a cache, and the oldest to be finished.
@@ -249,7 +251,7 @@ class Pool:
             return shelf.popleft()
         return None
 
-    def _lend(self, block: Block, nbytes: int) -> Memory:
+    def _lend(self, block: PooledBlock, nbytes: int) -> Memory:
         block.allocation.tenancy += 1
         self.in_use += nbytes
         self.peak = max(self.peak, self.in_use)

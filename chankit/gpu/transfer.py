@@ -11,7 +11,7 @@ import numpy as np
 
 from chankit._core.arrays import as_numpy, refuse_mask
 from chankit._core.compiled import is_alert
-from chankit.gpu.backends import crew
+from chankit.gpu.backends import host_threads
 from chankit.gpu.backends.interface import HostArray, Shape, View
 from chankit.gpu.engine import Engine
 from chankit.gpu.event import Event
@@ -131,7 +131,7 @@ def stage(engine: Engine, source: HostArray) -> tuple[Memory, View]:
         except IndexError:
             return
 
-    crew.share(copy_pieces, min(COPY_THREADS, len(pieces)))
+    host_threads.share(copy_pieces, min(COPY_THREADS, len(pieces)))
     return memory, view
 
 

@@ -13,10 +13,10 @@ from chankit._core.caller import current_strand
 from chankit._core.compiled import Latch
 from chankit._core.errors import Cancelled, checked_count
 from chankit.gpu import Device, Stream, get_device
+from chankit.graph.execution import Execution
 from chankit.graph.frame import Frame
 from chankit.graph.graph import Graph, Role, Variable
 from chankit.graph.plan import Plan
-from chankit.graph.run import Run
 from chankit.graph.scope import Cell, Scope, enclosing_runs
 from chankit.graph.stream_analyzer import COMPUTE_STREAMS, DOWNLOADS, UPLOADS, StreamAnalyzer
 from chankit.graph.workers import Workers
@@ -84,7 +84,7 @@ class Interpreter:
         self._workers = Workers(self._worker_limit)
         weakref.finalize(self, self._workers.dismiss).atexit = False
         # A run joins `_runs`, then reads `_closed`; `close` does the reverse. One sees the other.
-        self._runs: dict[Latch, Run] = {}
+        self._runs: dict[Latch, Execution] = {}
         self._closed = False
 
     @property
@@ -222,7 +222,7 @@ class Interpreter:
         # Our own workers are out of reach in a forked child, or in a simulation begun since.
         workers = self._workers if self._world == _world() else Workers(self._worker_limit)
         frame = Frame(plan, self.device, self._streams, cells)
-        run = Run(plan, frame, scope, workers)
+        run = Execution(plan, frame, scope, workers)
         try:
             self._runs[run.ticket] = run
             self._check_open()
@@ -240,7 +240,7 @@ class Interpreter:
             raise
         return results, run.seconds
 
-    def _leave(self, run: Run, workers: Workers) -> None:
+    def _leave(self, run: Execution, workers: Workers) -> None:
         run.leave()
         for ticket, other in self._runs.copy().items():
             # One that was given up on stays until it is idle, since it still holds workers.

@@ -11,9 +11,9 @@ from numba.core.typing import templates
 
 from chankit.native import layout
 from chankit.native.linking import WORD
-from chankit.native.lowering import Call, check_timeout
+from chankit.native.lowering import EmittedCall, check_timeout
 from chankit.native.methods import check_receives
-from chankit.native.numba_types import Cell, ChannelType, check_item
+from chankit.native.numba_types import ChannelType, ItemCell, check_item
 
 
 def select(
@@ -82,13 +82,13 @@ class _Select(templates.AbstractTemplate):  # type: ignore[misc]
 class _Case:
     """Emits the code for one case, which may turn out to be `None`."""
 
-    def __init__(self, call: Call, channel: ChannelType, kind: Any, value: Any) -> None:
+    def __init__(self, call: EmittedCall, channel: ChannelType, kind: Any, value: Any) -> None:
         self._call, self._channel, self._present = call, channel, cgutils.true_bit
         if isinstance(kind, types.Optional):
             optional = call.context.make_helper(call.builder, kind, value)
             self._present = cgutils.as_bool_bit(call.builder, optional.valid)
             kind, value = kind.type, optional.data
-        self._cell = None if channel.shape else Cell(call.context, call.builder, channel)
+        self._cell = None if channel.shape else ItemCell(call.context, call.builder, channel)
         self._end, self._item = (None if kind == types.none else value), None
         if isinstance(kind, types.Tuple):
             self._end, item = cgutils.unpack_tuple(call.builder, value)
@@ -129,7 +129,7 @@ def _select(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     given = args[:-2]
     if _is_row_of_channels(kinds):
         kinds, given = list(kinds[0]), cgutils.unpack_tuple(builder, given[0])
-    call = Call(context, builder, max(len(kinds), 1), (timeout, args[-2]))
+    call = EmittedCall(context, builder, max(len(kinds), 1), (timeout, args[-2]))
     cases = [
         _Case(call, *case)
         for case in zip(_channels_of(kinds), kinds, given, strict=True)

@@ -13,7 +13,7 @@ from chankit._core import numba_hooks
 from chankit.native import layout
 from chankit.native.layout import NEVER
 from chankit.native.linking import WORD, call_linked, field_pointer, on_stack
-from chankit.native.numba_types import Cell, ChannelType, raise_if
+from chankit.native.numba_types import ChannelType, ItemCell, raise_if
 from chankit.native.threads import NotedFailure
 
 _SECONDS = ir.DoubleType()
@@ -35,7 +35,7 @@ def ring_of(builder: Any, end: Any) -> Any:
     return builder.load_atomic(ring, "acquire", 8, typ=WORD)
 
 
-class Call:
+class EmittedCall:
     """Gathers entries on the stack, and has the extension perform one.
 
     Check the arguments before making any array: `new_array` and `rows` make references that only
@@ -142,7 +142,7 @@ class Call:
             self.add(end, False, address)
             self.perform()
             return item
-        cell = Cell(self.context, self.builder, channel)
+        cell = ItemCell(self.context, self.builder, channel)
         self.add(end, False, cell.address)
         self.perform()
         return cell.read()

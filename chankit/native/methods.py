@@ -16,8 +16,8 @@ from numba.core.typing import templates
 
 from chankit.native import layout
 from chankit.native.linking import WORD, call_linked
-from chankit.native.lowering import Call, check_timeout, ring_of
-from chankit.native.numba_types import Cell, ChannelType, check_array, check_item, raise_if
+from chankit.native.lowering import EmittedCall, check_timeout, ring_of
+from chankit.native.numba_types import ChannelType, ItemCell, check_array, check_item, raise_if
 
 Definition = tuple[Any, Callable[..., Any]]
 
@@ -65,12 +65,12 @@ def send(channel: ChannelType, item: Any, timeout: Any = None) -> Definition:
     check_timeout(timeout)
 
     def emit(context: Any, builder: Any, end: Any, value: Any, seconds: Any) -> None:
-        call = Call(context, builder, 1, (timeout, seconds))
+        call = EmittedCall(context, builder, 1, (timeout, seconds))
         if channel.shape:
             call.check_shape(channel, item, value)
             call.add(end, True, call.rows(item, value)[0])
         else:
-            cell = Cell(context, builder, channel)
+            cell = ItemCell(context, builder, channel)
             cell.write(item, value)
             call.add(end, True, cell.address)
         call.perform()
@@ -86,7 +86,7 @@ def recv(channel: ChannelType, timeout: Any = None) -> Definition:
     check_timeout(timeout)
 
     def emit(context: Any, builder: Any, end: Any, seconds: Any) -> Any:
-        call = Call(context, builder, 1, (timeout, seconds))
+        call = EmittedCall(context, builder, 1, (timeout, seconds))
         item = call.receive(channel, end)
         call.fail_if(call.unsuccessful())
         return item
@@ -102,7 +102,7 @@ def send_many(channel: ChannelType, items: Any, timeout: Any = None) -> Definiti
     check_timeout(timeout)
 
     def emit(context: Any, builder: Any, end: Any, array: Any, seconds: Any) -> None:
-        call = Call(context, builder, 1, (timeout, seconds))
+        call = EmittedCall(context, builder, 1, (timeout, seconds))
         call.check_shape(channel, items, array)
         address, count = call.rows(items, array)
         with builder.if_then(cgutils.is_not_null(builder, count)):
@@ -123,7 +123,7 @@ def recv_into(channel: ChannelType, array: Any, timeout: Any = None) -> Definiti
     check_timeout(timeout)
 
     def emit(context: Any, builder: Any, end: Any, target: Any, seconds: Any) -> Any:
-        call = Call(context, builder, 1, (timeout, seconds))
+        call = EmittedCall(context, builder, 1, (timeout, seconds))
         call.check_shape(channel, array, target)
         address, count = call.rows(array, target)
         empty = cgutils.is_null(builder, count)
@@ -173,7 +173,7 @@ def _len(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 @imputils.iternext_impl(imputils.RefType.NEW)  # type: ignore[untyped-decorator]
 def _next_item(context: Any, builder: Any, signature: Any, args: Any, result: Any) -> None:
     check_receives(signature.args[0])
-    call = Call(context, builder, 1, (types.none, None))
+    call = EmittedCall(context, builder, 1, (types.none, None))
     item = call.receive(signature.args[0], args[0])
     call.fail_if(call.ended_badly())
     with builder.if_else(call.unsuccessful(), likely=False) as (drained, received):

@@ -132,7 +132,7 @@ def _check_scalar(given: Any, dtype: np.dtype[Any]) -> None:
             )
 
 
-class Cell:
+class ItemCell:
     """Emits room on the stack for one scalar or record, and the code that fills and reads it."""
 
     def __init__(self, context: Any, builder: Any, channel: ChannelType) -> None:

@@ -24,7 +24,7 @@ from chankit.processes.future import PoolFuture
 _CALLBACK: Final = "a callback of a ProcessPool's future"
 
 
-class Call:
+class PoolCall:
     __slots__ = ("args", "began", "deaths", "fn", "future", "kwargs", "serial")
 
     def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], serial: int) -> None:
@@ -37,9 +37,9 @@ class Call:
 
 class Backlog:
     def __init__(self) -> None:
-        self.queue: Channel[Call] = Channel(math.inf, name="a ProcessPool's calls")
+        self.queue: Channel[PoolCall] = Channel(math.inf, name="a ProcessPool's calls")
         self.is_closing = self._cancels = False
-        self._unfinished: set[Call] = set()
+        self._unfinished: set[PoolCall] = set()
         self._serials = itertools.count(1)
 
     def add(
@@ -50,7 +50,7 @@ class Backlog:
         began: Callable[[], object] | None,
     ) -> PoolFuture[Any]:
         """A driver calls `began` whenever it has sent the call to a worker that is ready for it."""
-        call = Call(fn, args, kwargs, next(self._serials))
+        call = PoolCall(fn, args, kwargs, next(self._serials))
         call.began = began
         try:
             self._unfinished.add(call)
@@ -77,26 +77,26 @@ class Backlog:
 
     # For the drivers.
 
-    def take_more(self, most: int) -> list[Call]:
+    def take_more(self, most: int) -> list[PoolCall]:
         """Up to so many calls, if they are there."""
         with suppress(TimeoutError, ChannelClosed):
             return self.queue.recv_many(most, timeout=0) if most else []
         return []
 
-    def begin(self, call: Call) -> bool:
+    def begin(self, call: PoolCall) -> bool:
         """Return false if it is cancelled. Else the caller must `finish` it, or put it back."""
         if call.future.set_running_or_notify_cancel():
             return True
         self._forget(call)
         return False
 
-    def put_back(self, call: Call) -> None:
+    def put_back(self, call: PoolCall) -> None:
         call.future._be_pending()
         if self._cancels:
             _cancel(call)
         self.queue._port().put_back(call, call.serial)
 
-    def finish(self, call: Call, succeeded: bool, outcome: Any) -> None:
+    def finish(self, call: PoolCall, succeeded: bool, outcome: Any) -> None:
         call.fn = call.args = call.kwargs = None  # type: ignore[assignment]
         try:
             (call.future.set_result if succeeded else call.future.set_exception)(outcome)
@@ -104,13 +104,13 @@ class Backlog:
             REAL.report(_CALLBACK, error)
         self._forget(call)
 
-    def _forget(self, call: Call) -> None:
+    def _forget(self, call: PoolCall) -> None:
         self._unfinished.discard(call)
         if self.is_closing and not self._unfinished:
             self.queue.close()
 
 
-def _cancel(call: Call) -> None:
+def _cancel(call: PoolCall) -> None:
     """Its callbacks run here, and must not keep the pool from ending."""
     try:
         call.future.cancel()

@@ -18,11 +18,11 @@ from chankit._core.compiled import Latch
 from chankit._core.errors import ChannelClosed, annotate
 from chankit._core.outcomes import Received
 from chankit.processes import errors, support, worker
-from chankit.processes.backlog import Backlog, Call
+from chankit.processes.backlog import Backlog, PoolCall
 from chankit.processes.functions import Resident, shorthand
 from chankit.processes.future import PoolFuture
 from chankit.processes.launch import GRACE, Child
-from chankit.processes.links import Link, new_link
+from chankit.processes.links import WorkerLink, new_link
 from chankit.processes.residents import Residents
 from chankit.processes.surroundings import Surroundings
 from chankit.select.algorithm import select
@@ -124,7 +124,7 @@ class Driver:
         return None
 
     @contextmanager
-    def _new_worker(self) -> Iterator[Link]:
+    def _new_worker(self) -> Iterator[WorkerLink]:
         self._window, self.residents = 1, Residents()
         link = new_link(self._recipe.surroundings)
         self._child = link.child
@@ -138,12 +138,12 @@ class Driver:
             self._child = None
             self.residents.close()
 
-    def _be_busy(self, link: Link) -> None:
+    def _be_busy(self, link: WorkerLink) -> None:
         self._is_busy = True
         if self._is_aborted:
             link.child.kill()
 
-    def _serve(self, link: Link) -> None:
+    def _serve(self, link: WorkerLink) -> None:
         while True:
             outcome = select(self.residents.departures, self._backlog.queue, biased=True)
             if not isinstance(outcome, Received):
@@ -154,11 +154,11 @@ class Driver:
                 self._run_calls(link, outcome.value)
             del outcome
 
-    def _run_calls(self, link: Link, first: Call) -> None:
+    def _run_calls(self, link: WorkerLink, first: PoolCall) -> None:
         backlog = self._backlog
         if not backlog.begin(first) or (self._lacks(first) and not self._install(link, first)):
             return
-        sent: deque[Call] = deque()
+        sent: deque[PoolCall] = deque()
         self._send(link, first, sent)
         if (limit := _limit_of(first)) is not None:
             self._collect_within(limit, link, sent)
@@ -172,7 +172,7 @@ class Driver:
                     self._send(link, call, sent)
         self._collect(link, sent)
 
-    def _send(self, link: Link, call: Call, sent: deque[Call]) -> None:
+    def _send(self, link: WorkerLink, call: PoolCall, sent: deque[PoolCall]) -> None:
         fn, is_item = call.fn, type(call.fn) is Resident
         if not sent:
             self._be_busy(link)
@@ -186,7 +186,7 @@ class Driver:
             if call.began is not None:
                 call.began()
 
-    def _collect(self, link: Link, sent: deque[Call]) -> None:
+    def _collect(self, link: WorkerLink, sent: deque[PoolCall]) -> None:
         patience: float | None = _QUICK
         self._window = min(2 * self._window, link.depth)
         while sent:
@@ -203,7 +203,7 @@ class Driver:
                 self._is_busy = len(sent) > 1
                 self._backlog.finish(sent.popleft(), *_outcome(link, answer))
 
-    def _collect_within(self, limit: float, link: Link, sent: deque[Call]) -> None:
+    def _collect_within(self, limit: float, link: WorkerLink, sent: deque[PoolCall]) -> None:
         """For a call that was sent alone, if it could be. Past the limit, its worker is killed."""
         try:
             if sent:
@@ -220,12 +220,12 @@ class Driver:
             self._bury(link, sent)
             raise
 
-    def _take_back(self, count: int, sent: deque[Call]) -> None:
+    def _take_back(self, count: int, sent: deque[PoolCall]) -> None:
         for call in [sent.pop() for _ in range(count)][::-1]:
             self._is_busy = bool(sent)
             self._backlog.put_back(call)
 
-    def _bury(self, link: Link, sent: deque[Call]) -> None:
+    def _bury(self, link: WorkerLink, sent: deque[PoolCall]) -> None:
         # A call may find every worker dead. If new ones die too, sending it may be what kills them.
         sent[0].deaths += 1
         is_suspect = sent[0].deaths >= self._recipe.size + _FREE_STARTS
@@ -233,10 +233,10 @@ class Driver:
         for call in sent:  # at most one
             self._backlog.finish(call, False, _death_of(link))
 
-    def _lacks(self, call: Call) -> bool:
+    def _lacks(self, call: PoolCall) -> bool:
         return type(call.fn) is Resident and call.fn.slot not in self.residents.slots
 
-    def _install(self, link: Link, call: Call) -> bool:
+    def _install(self, link: WorkerLink, call: PoolCall) -> bool:
         """Give the worker the call's function. If that fails, so does the call."""
         resident, reseeds = call.fn, self._recipe.initializer is None
         try:
@@ -257,7 +257,7 @@ class Driver:
             self._backlog.finish(call, False, error)
         return succeeded
 
-    def _drop(self, link: Link, slot: int, dropped: PoolFuture[None]) -> None:
+    def _drop(self, link: WorkerLink, slot: int, dropped: PoolFuture[None]) -> None:
         self.residents.slots.remove(slot)
         error = None
         try:  # with grace, since a program may end with its run
@@ -269,7 +269,9 @@ class Driver:
         finally:
             dropped.set_result(None) if error is None else dropped.set_exception(error)
 
-    def _ask(self, link: Link, fn: Callable[..., None], *args: object, grace: float = 0) -> Outcome:
+    def _ask(
+        self, link: WorkerLink, fn: Callable[..., None], *args: object, grace: float = 0
+    ) -> Outcome:
         """Make a call of the pool's own, with no other under way. An abort gives it `grace`."""
         try:
             link.send((fn, args, {}), False)
@@ -284,11 +286,11 @@ class Driver:
         return _outcome(link, answer)
 
 
-def _limit_of(call: Call) -> float | None:
+def _limit_of(call: PoolCall) -> float | None:
     return call.fn.timeout if type(call.fn) is Resident else None
 
 
-def _outcome(link: Link, answer: object) -> Outcome:
+def _outcome(link: WorkerLink, answer: object) -> Outcome:
     try:
         succeeded, value = link.open(answer)
         return succeeded, value if succeeded else errors.rebuilt(value)
@@ -296,6 +298,6 @@ def _outcome(link: Link, answer: object) -> Outcome:
         return False, error
 
 
-def _death_of(link: Link) -> errors.ProcessDied:
+def _death_of(link: WorkerLink) -> errors.ProcessDied:
     link.child.exited.wait()
     return link.child.death()

@@ -19,7 +19,7 @@ from chankit.processes.surroundings import Surroundings
 Message = tuple[object, tuple[Any, ...], dict[str, Any]]
 
 
-class Link:
+class WorkerLink:
     child: Child
     depth: int  # how many calls may be sent before the first is answered
     open: Callable[[Any], Any]  # unpickles what `recv` gave
@@ -45,7 +45,7 @@ class Link:
         self.child.close()
 
 
-class _Lanes(Link):
+class _Lanes(WorkerLink):
     def __init__(self, surroundings: Surroundings) -> None:
         from chankit.processes import lanes, shared
 
@@ -82,7 +82,7 @@ class _Lanes(Link):
         super().close()
 
 
-class _Line(Link):
+class _Line(WorkerLink):
     def __init__(self, surroundings: Surroundings) -> None:
         self._is_waiting = False  # whether a call is sent, and not begun
         self.depth, self.open = 1, pickle.loads
@@ -101,6 +101,6 @@ class _Line(Link):
         return int(self._is_waiting)  # with a depth of 1, it is asked only after a death
 
 
-def new_link(surroundings: Surroundings) -> Link:
+def new_link(surroundings: Surroundings) -> WorkerLink:
     """Its child is not yet started."""
     return (_Lanes if support.has_rings() else _Line)(surroundings)

@@ -17,8 +17,8 @@ from chankit.testing.choosers import (
 )
 from chankit.testing.footprints import Footprints
 from chankit.testing.options import MAX_STEPS, STUCK_AFTER, Modules, Options, module_names
-from chankit.testing.run import Run
 from chankit.testing.story import Story
+from chankit.testing.trial import Trial
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -118,14 +118,14 @@ class Schedule:
         fn: Callable[..., Any],
         call: Callable[[], Any],
         footprints: Footprints | None = None,
-    ) -> Run:
-        run = Run(chooser, self._options, footprints)
+    ) -> Trial:
+        run = Trial(chooser, self._options, footprints)
         self._latest = run.story, chooser.taken
         run.execute(fn, call)
         self._tell(run)
         return run
 
-    def _tell(self, run: Run) -> None:
+    def _tell(self, run: Trial) -> None:
         if run.error is not None:
             run.error.add_note(self.story)
 

@@ -25,7 +25,7 @@ _TO_THE_END: Final = " to the end"
 
 
 @dataclass(slots=True)
-class Line:
+class StoryLine:
     task: str
     text: str
     place: Place | None
@@ -36,26 +36,26 @@ class Story:
     """It keeps text only, once closed, and so keeps no channel or item alive."""
 
     def __init__(self) -> None:
-        self.lines: list[Line] = []
+        self.lines: list[StoryLine] = []
         self.has_early_timer = False
         self._closed = False
         self._names: dict[Strand, str] = {}
         self._names_of_tasks: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
-        self._resumption: Line | None = None
+        self._resumption: StoryLine | None = None
         self._namesakes: Counter[str] = Counter()
-        self._next_calls: dict[Actor, Line] = {}
-        self._latest: tuple[Strand, Line] | None = None
-        self._waits: dict[Strand, tuple[Operation, Line, int]] = {}
+        self._next_calls: dict[Actor, StoryLine] = {}
+        self._latest: tuple[Strand, StoryLine] | None = None
+        self._waits: dict[Strand, tuple[Operation, StoryLine, int]] = {}
 
-    def announce(self, actor: Actor, strand: Strand, text: str) -> Line:
+    def announce(self, actor: Actor, strand: Strand, text: str) -> StoryLine:
         """Return the line of a call that `strand` will make when it has the turn."""
         self._notice_wait()
         if strand in self._waits:
             self._end_wait(strand)
-        line = self._next_calls[actor] = Line(self._name_of(strand), text, actor.site[1])
+        line = self._next_calls[actor] = StoryLine(self._name_of(strand), text, actor.site[1])
         return line
 
-    def call(self, actor: Actor, strand: Strand, line: Line) -> None:
+    def call(self, actor: Actor, strand: Strand, line: StoryLine) -> None:
         self._next_calls.pop(actor, None)
         switch = self._resumption
         if switch and switch.task == line.task and self.lines[-1] is switch:
@@ -70,19 +70,21 @@ class Story:
         if not self._closed and not (self.lines and self.lines[-1].task == name):
             awaited = task.get_coro()
             deed = "resumes" if getattr(awaited, "cr_suspended", True) else "starts"
-            self._resumption = Line(name, deed, users_place(reversed(list(_frames_of(awaited)))))
+            self._resumption = StoryLine(
+                name, deed, users_place(reversed(list(_frames_of(awaited))))
+            )
             self._add(self._resumption)
 
-    def begin_wait(self, strand: Strand, wait: Wait) -> Line:
+    def begin_wait(self, strand: Strand, wait: Wait) -> StoryLine:
         """Return the line of a wait in the standard library, which is its call's if it had one."""
         name = self._name_of(strand)
         line = self.lines[-1] if self.lines and not self._closed else None
         if line is None or (line.task, line.text) != (name, wait.call):
-            self._add(line := Line(name, wait.call, wait.place))
+            self._add(line := StoryLine(name, wait.call, wait.place))
         line.text += ": waits" + _TO_THE_END
         return line
 
-    def end_wait(self, line: Line, timed_out: bool) -> None:
+    def end_wait(self, line: StoryLine, timed_out: bool) -> None:
         if not self._closed:
             line.text = line.text.removesuffix(_TO_THE_END) + ", then times out" * timed_out
 
@@ -93,14 +95,14 @@ class Story:
     def preempted(self, actor: Actor) -> None:
         if call := self._next_calls.get(actor):
             doing = f"it {call.text}" if call.text in _ENDS.values() else call.text
-            self._add(Line(call.task, f"-- preempted before {doing}", call.place, True))
+            self._add(StoryLine(call.task, f"-- preempted before {doing}", call.place, True))
         else:
-            self._add(Line(actor.name, "-- its event loop is preempted", None, True))
+            self._add(StoryLine(actor.name, "-- its event loop is preempted", None, True))
 
     def time_passed(self, now: float, early: bool) -> None:
         self.has_early_timer |= early
         aside = ", while tasks could still run" if early else ""
-        self._add(Line("", f"-- the clock reaches {now:g} s{aside}", None, early))
+        self._add(StoryLine("", f"-- the clock reaches {now:g} s{aside}", None, early))
 
     def waits(self) -> Iterator[tuple[Operation, int]]:
         """Each wait that goes on, and how many lines have been added since it began."""
@@ -158,7 +160,7 @@ class Story:
         count = self._namesakes[name]
         return f"{name} #{count}" if count > 1 else name
 
-    def _add(self, line: Line) -> None:
+    def _add(self, line: StoryLine) -> None:
         if not self._closed:
             self._notice_wait()
             self.lines.append(line)

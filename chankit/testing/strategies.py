@@ -12,8 +12,8 @@ from chankit.testing.choosers import Chooser, Script
 from chankit.testing.errors import Stuck
 from chankit.testing.footprints import Footprints
 from chankit.testing.options import MAX_STEPS, STUCK_AFTER, Modules, Options, module_names
-from chankit.testing.run import Run
 from chankit.testing.schedule import Schedule
+from chankit.testing.trial import Trial
 
 try:
     from hypothesis import currently_in_test_context, note
@@ -71,7 +71,7 @@ class _DrawnSchedule(Schedule):
         fn: Callable[..., Any],
         call: Callable[[], Any],
         footprints: Footprints | None = None,
-    ) -> Run:
+    ) -> Trial:
         run = super()._execute(chooser, fn, call, footprints)
         if example := self._open_example():
             self._example, self._seed, self._script = None, None, chooser.taken
@@ -80,7 +80,7 @@ class _DrawnSchedule(Schedule):
             self._source.lose_patience()
         return run
 
-    def _tell(self, run: Run) -> None:
+    def _tell(self, run: Trial) -> None:
         if currently_in_test_context():
             # Also if it returned: the test's assertions are yet to come.
             note(_Unwritten(lambda: self.story))

@@ -3,6 +3,7 @@
 import numba
 from numba import extending, njit, types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.experimental import structref
 
 from chankit._core import numba_hooks
@@ -68,3 +69,19 @@ def test_a_struct_proxy_stores_through_cast_member_from_value(monkeypatch):
     hooks = "`_cast_member_from_value`, `_datamodel` or `_builder`"
     assert hasattr(cgutils.ValueStructProxy, "_cast_member_from_value"), f"{hooks} is gone"
     assert shown, f"{hooks} has changed"
+
+
+def test_can_compile_is_false_once_signatures_are_given():
+    free, fixed = njit(lambda: 1), njit("int64()")(lambda: 1)
+    assert numba_hooks.may_compile(free) and not numba_hooks.may_compile(fixed), "`_can_compile`"
+
+
+def test_impl_cache_holds_an_overloads_dispatchers():
+    def one():
+        return 1
+
+    extending.overload(one)(lambda: one)
+    njit(lambda: one())()
+    [template] = cpu_target.typing_context.resolve_value_type(one).templates
+    found = [dispatcher.py_func for dispatcher, _ in numba_hooks.implementations(template).values()]
+    assert found == [one], "`_impl_cache` has changed"

@@ -14,7 +14,7 @@ import chankit
 from chankit import Channel, Group, Pipeline
 from chankit.gpu import Ragged, get_device, kernel
 from chankit.graph import Graph, Interpreter, Scope
-from chankit.graph.run import Run
+from chankit.graph.execution import Run
 from chankit.testing import Schedule
 from tests.gpu.kernels import held, scale
 from tests.graph.support import X, blend, fill_evens, mirror, run_once, same, workers

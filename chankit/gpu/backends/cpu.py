@@ -16,18 +16,18 @@ from typing import Any
 
 import numpy as np
 
-from chankit.gpu.backends import crew
+from chankit.gpu.backends import host_threads
 from chankit.gpu.backends.interface import (
     DLPACK_CPU,
     Allocation,
     Backend,
-    Failure,
     Marker,
     Program,
     Queue,
     Shape,
     Signature,
     View,
+    WorkFailure,
 )
 
 ALIGNMENT = 64
@@ -105,7 +105,7 @@ class CpuQueue(Queue):
         self._next.brief &= brief
 
     def _resume(self) -> None:
-        crew.streams.run(self._drain)
+        host_threads.streams.run(self._drain)
 
     def _drain(self) -> None:
         blocker = None
@@ -124,7 +124,7 @@ class CpuQueue(Queue):
                 for step in job.steps:
                     step()
             except Exception as error:
-                job.failure = Failure(error)
+                job.failure = WorkFailure(error)
                 if self.failure is None or self.failure.reported:
                     self.failure = job.failure
         job.waits, job.causes, job.steps = [], (), []  # Or each job would keep all before it.

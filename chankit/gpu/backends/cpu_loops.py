@@ -19,6 +19,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from chankit._core import numba_hooks
 from chankit.gpu.backends.interface import Signature
 from chankit.gpu.backends.numba_types import as_stored, shape_type
 
@@ -111,7 +112,7 @@ class _Sweep:
         if isinstance(kind := as_stored(kind), types.Array):
             array = context.make_array(kind)(context, builder, value)
             change(kind, array)
-            return array._getvalue()
+            return numba_hooks.value_of(array)
         return value
 
     def call(self, index: list[Any], args: Any) -> None:

@@ -17,7 +17,7 @@ from numba.core.errors import TypingError
 from numba.extending import intrinsic, overload
 
 from chankit.gpu.atomic import atomic_add, refusal
-from chankit.gpu.backends import crew, numba_philox  # noqa: F401
+from chankit.gpu.backends import host_threads, numba_philox  # noqa: F401
 from chankit.gpu.backends.cpu_checks import Checks
 from chankit.gpu.backends.cpu_loops import sweeper
 from chankit.gpu.backends.interface import Program, Shape, Signature
@@ -93,7 +93,9 @@ class CpuProgram(Program):
 
     def _run(self, shape: Shape, args: tuple[Any, ...]) -> None:
         size = math.prod(shape)
-        threads = max(1, min(crew.CORES, size, int(size * self._seconds_each / THREAD_SECONDS)))
+        threads = max(
+            1, min(host_threads.CORES, size, int(size * self._seconds_each / THREAD_SECONDS))
+        )
         slabs = 1 if threads == 1 else threads * SLABS_PER_THREAD
         # Cut the outermost axis that is long enough, or else the longest.
         lengths = [min(length, slabs) for length in shape] or [1]
@@ -103,7 +105,7 @@ class CpuProgram(Program):
         work = partial(self._take_slabs, np.zeros(1, np.int64), length, step, axis, shape, args)
         start = time.perf_counter()
         try:
-            crew.share(work, threads)
+            host_threads.share(work, threads)
         except Exception as error:
             error.add_note(f"in kernel {self.name!r}, over shape {shape}")
             raise

@@ -12,7 +12,13 @@ from cuda.bindings import nvjitlink
 
 from chankit.gpu.backends.cuda_captures import Captures
 from chankit.gpu.backends.cuda_driver import CudaContext, CudaError, check, driver
-from chankit.gpu.backends.cuda_events import Clock, CudaMarker, EventPool, WatchedQueue, make_wait
+from chankit.gpu.backends.cuda_events import (
+    CudaMarker,
+    EventClock,
+    EventPool,
+    WatchedQueue,
+    make_wait,
+)
 from chankit.gpu.backends.cuda_interop import CudaInterop
 from chankit.gpu.backends.cuda_linking import start_link
 from chankit.gpu.backends.cuda_program import CudaProgram
@@ -90,7 +96,7 @@ class CudaBackend(Backend):
         self.captures = Captures(number)
         self.interop = CudaInterop(self, self.events, self.captures)
         self._peers: set[Backend] = {self}
-        self._clock: Clock | None = None
+        self._clock: EventClock | None = None
         with self:
             self._idle_queue = CudaQueue(self)
 
@@ -149,9 +155,9 @@ class CudaBackend(Backend):
         with self:
             self.events.trim()
 
-    def clock(self) -> Clock:
+    def clock(self) -> EventClock:
         if self._clock is None or time.perf_counter() - self._clock.started > CLOCK_SECONDS:
-            self._clock = Clock(self.events, self._idle_queue.stream)
+            self._clock = EventClock(self.events, self._idle_queue.stream)
         return self._clock
 
 

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from chankit.gpu.backends import crew
+from chankit.gpu.backends import host_threads
 from chankit.gpu.backends.cuda_driver import (
     NOT_READY,
     REFUSED_DURING_CAPTURE,
@@ -18,7 +18,7 @@ from chankit.gpu.backends.cuda_driver import (
     check,
     driver,
 )
-from chankit.gpu.backends.interface import Failure, Marker, Queue
+from chankit.gpu.backends.interface import Marker, Queue, WorkFailure
 
 EVENT_SLEEPS, EVENT_UNTIMED = 1, 2
 SPARE_EVENTS = 1024
@@ -27,7 +27,7 @@ RETRY_SECONDS = 0.001
 _serials = itertools.count()
 
 
-class Lease(weakref.ref[Any]):
+class EventLease(weakref.ref[Any]):
     """Refers to an event's owner, and becomes a spare when that goes.
 
     A finalizer would do the same in Python, where Ctrl-C could strike and be lost.
@@ -43,8 +43,8 @@ class EventPool:
 
     def __init__(self, context: CudaContext) -> None:
         self.context = context
-        self._spares: tuple[deque[Lease], ...] = (deque(), deque())  # Untimed, timed.
-        self._leases: set[Lease] = set()
+        self._spares: tuple[deque[EventLease], ...] = (deque(), deque())  # Untimed, timed.
+        self._leases: set[EventLease] = set()
 
     def take(self, owner: object, timed: bool) -> Any:
         """An event that is `owner`'s for as long as that lives."""
@@ -54,7 +54,7 @@ class EventPool:
         if (event := self._pop(spares)) is None:
             flags = EVENT_SLEEPS if timed else EVENT_SLEEPS | EVENT_UNTIMED
             event = check("cuEventCreate", driver.cuEventCreate(flags))
-        lease = Lease(owner, spares.append)
+        lease = EventLease(owner, spares.append)
         lease.event = event
         self._leases.add(lease)
         return event
@@ -63,7 +63,7 @@ class EventPool:
         for spares in self._spares:
             self._destroy(spares, keep=0)
 
-    def _pop(self, spares: deque[Lease]) -> Any:
+    def _pop(self, spares: deque[EventLease]) -> Any:
         try:
             lease = spares.pop()
         except IndexError:
@@ -71,7 +71,7 @@ class EventPool:
         self._leases.discard(lease)
         return lease.event
 
-    def _destroy(self, spares: deque[Lease], keep: int) -> None:
+    def _destroy(self, spares: deque[EventLease], keep: int) -> None:
         while len(spares) > keep and (event := self._pop(spares)) is not None:
             check("cuEventDestroy", driver.cuEventDestroy(event))
 
@@ -89,7 +89,7 @@ class CudaMarker(Marker):
     __slots__ = ("__weakref__", "_clock", "_context", "_queue", "_serial", "event")
 
     def __init__(
-        self, events: EventPool, queue: WatchedQueue | None, clock: Clock | None = None
+        self, events: EventPool, queue: WatchedQueue | None, clock: EventClock | None = None
     ) -> None:
         super().__init__()
         self._context = events.context
@@ -107,9 +107,9 @@ class CudaMarker(Marker):
         # A thread sleeps in the driver for each awaited marker; a stream's take turns if they can.
         earlier = None if self._queue is None else self._queue.watched
         if earlier is not None and earlier._serial < self._serial:
-            Marker.then(earlier, lambda: crew.streams.run(self._watch))
+            Marker.then(earlier, lambda: host_threads.streams.run(self._watch))
         else:
-            crew.streams.run(self._watch)
+            host_threads.streams.run(self._watch)
         if self._queue is not None:
             self._queue.watched = self  # Only now, or after Ctrl-C the next might wait for nobody.
         super().then(callback)
@@ -123,7 +123,7 @@ class CudaMarker(Marker):
             while not self._ask("cuEventSynchronize"):
                 time.sleep(RETRY_SECONDS)
         except CudaError as error:
-            self.failure = Failure(error)
+            self.failure = WorkFailure(error)
         finally:
             self.finish()
 
@@ -142,14 +142,14 @@ class CudaMarker(Marker):
             check(call, returned)
         except (CudaError, MemoryError) as error:
             error.add_note(f"after work that was queued on {self._context.name}")
-            self.failure = Failure(error)
+            self.failure = WorkFailure(error)
             if self._queue is not None:
                 self._queue.failure = self.failure
         self.finished = True
         return True
 
 
-class Clock:
+class EventClock:
     """An event whose time on the host's clock is known."""
 
     def __init__(self, events: EventPool, idle_stream: Any) -> None:

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 from cuda.core import Stream as CoreStream
 from numba import cuda
 
+from chankit._core import numba_hooks
 from chankit.gpu.backends.cuda_driver import CudaContext, driver
 from chankit.gpu.backends.cuda_launcher import Configuration, Launcher
 from chankit.gpu.backends.cuda_linking import note_if_too_new
@@ -60,7 +61,7 @@ class HandWritten:
         """The loaded function, or `None` if Numba must launch it."""
         with self._context.relaxed():
             signature = tuple(map(kernel.typeof_pyval, _for_numba(args)))
-            if kernel._can_compile and signature not in kernel.overloads:
+            if numba_hooks.may_compile(kernel) and signature not in kernel.overloads:
                 try:
                     kernel.compile(signature)
                 except Exception as error:

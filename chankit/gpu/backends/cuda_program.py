@@ -16,6 +16,7 @@ from numba import cuda, types
 from numba.core.errors import NumbaError, TypingError
 from numba.cuda.extending import intrinsic, overload
 
+from chankit._core import numba_hooks
 from chankit.gpu.atomic import atomic_add, refusal
 from chankit.gpu.backends import numba_philox  # noqa: F401
 from chankit.gpu.backends.cuda_driver import check, driver
@@ -76,7 +77,7 @@ def _as_vector(typing: Any, array: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector = context.make_array(signature.return_type)(context, builder)
         vector.data = context.make_array(array)(context, builder, values[0]).data
-        return vector._getvalue()
+        return numba_hooks.value_of(vector)
 
     return array.copy(ndim=1)(array), emit
 

@@ -80,7 +80,7 @@ class View:
         }
 
 
-class Failure:
+class WorkFailure:
     """An error in queued work, shared by all the work that needed its result."""
 
     def __init__(self, error: Exception) -> None:
@@ -102,7 +102,7 @@ class Marker:
 
     def __init__(self) -> None:
         self.finished = False  # As far as the host knows; `poll` asks.
-        self.failure: Failure | None = None
+        self.failure: WorkFailure | None = None
         self._callbacks: list[Callable[[], object]] = []
 
     def poll(self) -> bool:
@@ -165,7 +165,7 @@ class Queue(ABC):
 
     handle: int
     last: Marker | None = None
-    failure: Failure | None = None  # The oldest that began here and may be unreported.
+    failure: WorkFailure | None = None  # The oldest that began here and may be unreported.
 
     @abstractmethod
     def wait(self, marker: Marker) -> None:

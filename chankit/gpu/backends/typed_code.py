@@ -13,6 +13,7 @@ from numba import njit, types
 from numba.core.registry import CPUDispatcher
 from numba.core.typing import fold_arguments
 
+from chankit._core import numba_hooks
 from chankit.gpu.atomic import atomic_add
 
 Names: TypeAlias = frozenset[str]
@@ -218,7 +219,7 @@ def _dispatchers(callee: Any) -> Iterator[Any]:
     if hasattr(callee, "dispatcher"):
         found = [callee.dispatcher]
     else:
-        caches = [getattr(each, "_impl_cache", {}) for each in getattr(callee, "templates", ())]
+        caches = [numba_hooks.implementations(each) for each in getattr(callee, "templates", ())]
         found = [dispatcher for cache in caches for dispatcher, _ in cache.values() if dispatcher]
     # A registered function has a dispatcher for each target, and only the CPU's can be recompiled.
     for dispatcher in sorted(found, key=lambda each: not isinstance(each, CPUDispatcher)):

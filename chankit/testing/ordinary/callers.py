@@ -12,7 +12,7 @@ from chankit._core.caller import current_strand
 from chankit._core.frames import Place
 
 
-class Role(enum.Enum):
+class CallerKind(enum.Enum):
     USER = enum.auto()  # its calls are simulated, and tasks may switch before each
     LIBRARY = enum.auto()  # its calls are simulated, but switch only if they have to wait
     OUTSIDE = enum.auto()  # it deals with real threads and processes, in real time
@@ -20,17 +20,17 @@ class Role(enum.Enum):
 
 
 _ROLES: Final = {
-    Role.PLUMBING: (
+    CallerKind.PLUMBING: (
         "chankit.testing.ordinary.detours concurrent.futures._base concurrent.futures.thread "
         "contextlib queue threading"
     ),
-    Role.OUTSIDE: (
+    CallerKind.OUTSIDE: (
         "asyncio.unix_events bdb chankit._core chankit.gpu.backends chankit.native "
         "chankit.pipeline.engine.trace chankit.processes concurrent.futures.process coverage "
         "distributed hypothesis llvmlite multiprocessing numba pdb subprocess tqdm"
     ),
-    Role.USER: "chankit.testing",  # it is undiverted, except where it calls the user's function
-    Role.LIBRARY: "_pytest chankit",
+    CallerKind.USER: "chankit.testing",  # undiverted, except where it calls the user's function
+    CallerKind.LIBRARY: "_pytest chankit",
 }
 _ROLE_OF: Final = {module: role for role, modules in _ROLES.items() for module in modules.split()}
 
@@ -45,7 +45,7 @@ _MONITORS: Final = (
 _SPELLED: Final = {"__enter__": "acquire", "__exit__": "release"}
 
 
-class Call(NamedTuple):
+class DivertedCall(NamedTuple):
     """Attributes:
     frame: the one that called the diverted function.
     entry: that of the outermost public function of the plumbing, such as `Queue.put`, if any.
@@ -55,7 +55,7 @@ class Call(NamedTuple):
 
     frame: FrameType
     entry: FrameType | None
-    role: Role
+    role: CallerKind
     place: Place | None
     pinned: bool
 
@@ -67,20 +67,20 @@ class Call(NamedTuple):
         return kind, _SPELLED.get(verb, verb)
 
 
-def call_from(frame: FrameType) -> Call:
+def call_from(frame: FrameType) -> DivertedCall:
     entry, caller = None, frame
-    while (role := role_of(caller.f_globals.get("__name__"))) is Role.PLUMBING:
+    while (role := role_of(caller.f_globals.get("__name__"))) is CallerKind.PLUMBING:
         if _is_entry(caller.f_code.co_qualname):
             entry = caller
         if caller.f_back is None:
             break
         caller = caller.f_back
     if is_importing(caller):  # only one run would make these calls
-        role = Role.OUTSIDE
+        role = CallerKind.OUTSIDE
     pinned = holds_a_monitor(caller)
-    if pinned and role is Role.USER:
-        role = Role.LIBRARY
-    return Call(frame, entry, role, _users_place(caller), pinned)
+    if pinned and role is CallerKind.USER:
+        role = CallerKind.LIBRARY
+    return DivertedCall(frame, entry, role, _users_place(caller), pinned)
 
 
 def is_importing(frame: FrameType | None) -> bool:
@@ -99,11 +99,13 @@ def holds_a_monitor(frame: FrameType | None) -> bool:
 
 
 @functools.cache
-def role_of(module: str | None) -> Role:
+def role_of(module: str | None) -> CallerKind:
     name = str(module)
     while name not in _ROLE_OF and "." in name:
         name = name.rpartition(".")[0]
-    return _ROLE_OF.get(name, Role.LIBRARY if name in sys.stdlib_module_names else Role.USER)
+    return _ROLE_OF.get(
+        name, CallerKind.LIBRARY if name in sys.stdlib_module_names else CallerKind.USER
+    )
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any, Final
 
 from chankit.testing.actor import Wait
-from chankit.testing.ordinary.callers import Role, call_from
+from chankit.testing.ordinary.callers import CallerKind, call_from
 from chankit.testing.ordinary.detours import CLOCKS, Handlers
 from chankit.testing.simulation import Simulation
 
@@ -29,7 +29,7 @@ class Clocks:
         return handlers
 
     def _read(self, start: int, nanoseconds: bool, frame: FrameType, module: object) -> object:
-        if call_from(frame).role is Role.OUTSIDE:
+        if call_from(frame).role is CallerKind.OUTSIDE:
             return NotImplemented
         now = self._simulation.now()
         return start * 10**9 + round(now * 1e9) if nanoseconds else start + now
@@ -37,7 +37,7 @@ class Clocks:
     def _sleep(self, frame: FrameType, module: object, seconds: Any) -> object:
         simulation, call = self._simulation, call_from(frame)
         seconds = seconds if isinstance(seconds, float) else operator.index(seconds)
-        if call.role is Role.OUTSIDE or not 0 <= seconds <= threading.TIMEOUT_MAX:
+        if call.role is CallerKind.OUTSIDE or not 0 <= seconds <= threading.TIMEOUT_MAX:
             return NotImplemented  # the real function knows what to raise
         if call.pinned:
             simulation.scheduler.skip_time(seconds)

@@ -17,7 +17,7 @@ from chankit._core.caller import current_strand
 from chankit._core.frames import Place
 from chankit.testing.actor import Actor, Wait, this_actor
 from chankit.testing.ordinary import stdlib_hooks as hooks
-from chankit.testing.ordinary.callers import Call, Role
+from chankit.testing.ordinary.callers import CallerKind, DivertedCall
 from chankit.testing.ordinary.detours import Handlers
 from chankit.testing.ordinary.steps import Steps
 
@@ -97,14 +97,14 @@ class Locks:
             self._steps.begin(call, lock, "Event", "is_set")
         return NotImplemented
 
-    def _take(self, call: Call, lock: Any, patience: float) -> bool:
+    def _take(self, call: DivertedCall, lock: Any, patience: float) -> bool:
         simulation, actor = self._simulation, this_actor()
         deadline = simulation.now() + patience
         while not self._try(lock):
             if patience == 0:
                 return False
             hold = self._holds.get(lock)
-            if call.role is Role.OUTSIDE and (hold is None or hold.actor is actor):
+            if call.role is CallerKind.OUTSIDE and (hold is None or hold.actor is actor):
                 return bool(lock.acquire(True, -1 if patience == math.inf else patience))
             if hold is None and simulation.outside.let_go(lock, _is_free, patience):
                 continue
@@ -127,20 +127,20 @@ class Locks:
     def _can_take(self, lock: Any) -> bool:
         return (type(lock) is _Lock or lock not in self._holds) and _is_free(lock)
 
-    def _await_notice(self, call: Call, lock: Any, patience: float) -> bool:
+    def _await_notice(self, call: DivertedCall, lock: Any, patience: float) -> bool:
         """`Condition.wait` takes a new lock, and then waits to take it again."""
         simulation = self._simulation
         simulation.touch(lock)
         if (acquired := bool(lock.acquire(False))) or patience == 0:
             return acquired
-        if call.role is Role.OUTSIDE:
+        if call.role is CallerKind.OUTSIDE:
             return bool(lock.acquire(True, -1 if patience == math.inf else patience))
         told = self._steps.told(call, hooks.lock_of_condition(call.frame), "Condition", "wait")
         wait = Wait(told, call.place, futures=_awaited_futures(call))
         simulation.wait(wait, lock, lambda: not lock.locked(), simulation.now() + patience)
         return bool(lock.acquire(False))
 
-    def _note(self, call: Call, lock: Any) -> None:
+    def _note(self, call: DivertedCall, lock: Any) -> None:
         actor = this_actor()
         if type(lock) is _Lock or lock not in self._holds:
             self._forget(lock)  # an outsider may have released it
@@ -179,6 +179,6 @@ def _kind(lock: object) -> str:
     return "Lock" if type(lock) is _Lock else "RLock"
 
 
-def _awaited_futures(call: Call) -> list[Future[Any]]:
-    waits = call.entry is not None and call.role is not Role.OUTSIDE
+def _awaited_futures(call: DivertedCall) -> list[Future[Any]]:
+    waits = call.entry is not None and call.role is not CallerKind.OUTSIDE
     return list(hooks.futures_awaited_by(call.entry)) if call.entry and waits else []

@@ -12,7 +12,7 @@ from typing import Any
 from chankit.testing.actor import Wait
 from chankit.testing.errors import Unwind
 from chankit.testing.ordinary import stdlib_hooks as hooks
-from chankit.testing.ordinary.callers import Role
+from chankit.testing.ordinary.callers import CallerKind
 from chankit.testing.ordinary.detours import Handlers
 from chankit.testing.ordinary.steps import Steps
 
@@ -46,7 +46,7 @@ class Queues:
         if idle and simulation.scheduler.strikes:  # the call that it was in caught `Unwind`
             raise Unwind("the run is over")
         self._steps.begin(call, queue, "SimpleQueue", "get")
-        if call.role is Role.OUTSIDE or not block:
+        if call.role is CallerKind.OUTSIDE or not block:
             return NotImplemented
         (spare := SimpleQueue[None]()).put(None)
         spare.get(block, timeout)  # raises as the real call would

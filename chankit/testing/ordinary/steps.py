@@ -8,7 +8,7 @@ from typing import Final
 
 from chankit.testing.actor import Actor, this_actor
 from chankit.testing.ordinary import stdlib_hooks as hooks
-from chankit.testing.ordinary.callers import Call, Role, call_from
+from chankit.testing.ordinary.callers import CallerKind, DivertedCall, call_from
 from chankit.testing.simulation import Simulation
 
 # To be unwound in one of these would leave others waiting, or raise in a finalizer.
@@ -27,14 +27,14 @@ class Steps:
         self._names: dict[object, str] = {}
         self._counts: Counter[str] = Counter()
 
-    def call_from(self, frame: FrameType) -> Call:
+    def call_from(self, frame: FrameType) -> DivertedCall:
         call = call_from(frame)
-        return call if self._stdlib else call._replace(role=Role.OUTSIDE)
+        return call if self._stdlib else call._replace(role=CallerKind.OUTSIDE)
 
-    def begin(self, call: Call, subject: object, kind: str, verb: str) -> None:
+    def begin(self, call: DivertedCall, subject: object, kind: str, verb: str) -> None:
         """Let others run first, if the user's call begins with this use of `subject`."""
         if (
-            call.role is Role.USER
+            call.role is CallerKind.USER
             and call.frame.f_code.co_qualname not in hooks.MID_CALL
             and not hooks.is_bookkeeping(call.frame, call.entry, verb)
             and not (call.entry and self.inner_locks.get(this_actor()))
@@ -45,7 +45,7 @@ class Steps:
         else:
             self.simulation.touch(subject)
 
-    def told(self, call: Call, subject: object, kind: str, verb: str) -> str:
+    def told(self, call: DivertedCall, subject: object, kind: str, verb: str) -> str:
         """Such as "put on Queue 2". Each class is numbered in the order of first use."""
         kind, verb = call.spelled(kind, verb)
         if not kind:

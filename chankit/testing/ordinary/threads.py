@@ -17,7 +17,7 @@ from chankit.tasks.task import Task
 from chankit.testing.actor import Actor, Wait, this_actor
 from chankit.testing.errors import Unwind
 from chankit.testing.ordinary import stdlib_hooks as hooks
-from chankit.testing.ordinary.callers import Call, Role, call_from, is_importing
+from chankit.testing.ordinary.callers import CallerKind, DivertedCall, call_from, is_importing
 from chankit.testing.ordinary.detours import Handlers
 from chankit.testing.ordinary.steps import Steps
 
@@ -53,12 +53,12 @@ class Threads:
             hooks.forget_workers(executor)
 
     def _new_thread(self, frame: FrameType, thread: Thread, /, *_: Any, **__: Any) -> object:
-        if call_from(frame).role is not Role.OUTSIDE:
+        if call_from(frame).role is not CallerKind.OUTSIDE:
             self._number(thread)
         return NotImplemented
 
     def _name_thread(self, frame: FrameType, template: str) -> object:
-        outside = call_from(frame).role is Role.OUTSIDE
+        outside = call_from(frame).role is CallerKind.OUTSIDE
         return NotImplemented if outside else template % next(self._thread_numbers)
 
     def _start(self, frame: FrameType, thread: Thread) -> object:
@@ -66,7 +66,7 @@ class Threads:
         if thread.ident is not None:  # the real function knows what to raise
             return NotImplemented
         worker = hooks.is_worker(thread)
-        if call.role is Role.OUTSIDE and not worker:
+        if call.role is CallerKind.OUTSIDE and not worker:
             Thread.start(thread)
             return None
         if not worker:  # whose start is part of a `submit`
@@ -114,7 +114,7 @@ class Threads:
         simulation, call = self._simulation, call_from(frame)
         actor = simulation.actors.get(thread)
         unjoinable = thread.ident is None or thread is threading.current_thread()
-        if unjoinable or (actor is None and call.role is Role.OUTSIDE):
+        if unjoinable or (actor is None and call.role is CallerKind.OUTSIDE):
             Thread.join(thread, timeout)
             return None
         patience = math.inf if timeout is None else max(timeout, 0)
@@ -150,12 +150,12 @@ class Threads:
     def _new_executor(
         self, frame: FrameType, executor: ThreadPoolExecutor, /, *_: Any, **__: Any
     ) -> object:
-        if call_from(frame).role is not Role.OUTSIDE:
+        if call_from(frame).role is not CallerKind.OUTSIDE:
             self._executors.add(executor)
         return NotImplemented
 
     def _number_executor(self, frame: FrameType) -> object:
-        outside = call_from(frame).role is Role.OUTSIDE
+        outside = call_from(frame).role is CallerKind.OUTSIDE
         return NotImplemented if outside else next(self._executor_numbers)
 
     def _submit(
@@ -166,8 +166,8 @@ class Threads:
         self._number(future := ThreadPoolExecutor.submit(executor, *args, **kwargs))
         return future
 
-    def _begin(self, call: Call, verb: str, told: str, subjects: Sequence[object]) -> None:
-        if call.role is Role.USER:
+    def _begin(self, call: DivertedCall, verb: str, told: str, subjects: Sequence[object]) -> None:
+        if call.role is CallerKind.USER:
             self._simulation.pause((verb, call.place), told, subjects)
         for subject in subjects:
             self._simulation.touch(subject)

@@ -43,7 +43,7 @@ _STUCK_WITH_STDLIB: Final = (
 )
 
 
-class Run:
+class Trial:
     """After `execute`, it has a `result` or an `error`, and a `story`."""
 
     def __init__(self, chooser: Chooser, options: Options, footprints: Footprints | None) -> None:

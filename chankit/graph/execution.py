@@ -1,4 +1,4 @@
-"""`Run`: one pass over a plan. The caller starts it and waits; workers do the steps.
+"""`Execution`: one pass over a plan. The caller starts it and waits; workers do the steps.
 
 A run is idle for good once no worker is inside it, and it is complete or stopped. Steps that are
 still in a channel then do nothing, so stopping never waits for workers that are busy elsewhere.
@@ -27,7 +27,7 @@ from chankit.tasks import now, shielded
 NOTED_ERRORS = 8
 
 
-class Run:
+class Execution:
     """`ticket` is its place in the scope's line. To cancel `caller` ends it from outside."""
 
     def __init__(self, plan: Plan, frame: Frame, scope: Scope, workers: Workers) -> None:

@@ -20,7 +20,7 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 Task = Callable[[], object]
 
 
-class Crew:
+class HostThreads:
     """Runs each task at once on some thread, or in turn if `limit` threads are busy."""
 
     def __init__(self, name: str, limit: float = math.inf) -> None:
@@ -67,8 +67,8 @@ class Crew:
                         return
 
 
-streams = Crew("chankit-device-stream")
-_helpers = Crew("chankit-device-helper", limit=CORES - 1)
+streams = HostThreads("chankit-device-stream")
+_helpers = HostThreads("chankit-device-helper", limit=CORES - 1)
 
 
 def share(work: Task, threads: int) -> None:
