@@ -4,7 +4,7 @@ import concurrent.futures
 from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from chankit import Batcher, Broadcast, Channel, Group, deadline, go, sleep
@@ -176,7 +176,7 @@ CASES = [
 @pytest.mark.parametrize("examples", [4, pytest.param(300, marks=pytest.mark.heavy)])
 @pytest.mark.parametrize(("check", "arguments"), CASES, ids=[check.__name__ for check, _ in CASES])
 def test_under_lines(check, arguments, examples):
-    @settings(max_examples=examples)
+    @settings(max_examples=examples, phases=[Phase.generate])  # shrinking would take minutes
     @given(st.tuples(*arguments))
     def test(drawn):
         check(*drawn)
