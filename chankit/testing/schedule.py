@@ -93,13 +93,21 @@ class Schedule:
 
     @property
     def story(self) -> str:
-        """The latest run, call by call, and the schedule that replays it."""
+        """The latest run, call by call, and the schedule that replays it. A long one is cut."""
+        return self._told(whole=False)
+
+    @property
+    def whole_story(self) -> str:
+        """`story`, with no step left out."""
+        return self._told(whole=True)
+
+    def _told(self, whole: bool) -> str:
         if self._latest is None:
             return "This schedule has not been run."
         story, taken = self._latest
         replay = self._spelled(repr(format_script(taken)))
         advice = _EARLY_TIMER if story.has_early_timer else ""
-        return f"The interleaving:\n{story}\n{advice}To replay it: {replay}.run(...)"
+        return f"The interleaving:\n{story.told(whole)}\n{advice}To replay it: {replay}.run(...)"
 
     def __repr__(self) -> str:
         if self._seed is not None:

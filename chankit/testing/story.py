@@ -122,8 +122,8 @@ class Story:
         self._names.clear()
         self._next_calls.clear()
 
-    def __str__(self) -> str:
-        shown = sorted(self._worth_showing())
+    def told(self, whole: bool) -> str:
+        shown = range(len(self.lines)) if whole else sorted(self._worth_showing())
         width = max((len(self.lines[index].task) for index in shown), default=0)
         rows, following = [], 0
         for index in shown:

@@ -72,7 +72,10 @@ class _DrawnSchedule(Schedule):
         call: Callable[[], Any],
         footprints: Footprints | None = None,
     ) -> Trial:
+        is_first = self._latest is None
         run = super()._execute(chooser, fn, call, footprints)
+        if is_first and self._seed is None:  # so that it prints as its story's last line does
+            self._script = chooser.taken
         if example := self._open_example():
             self._example, self._seed, self._script = None, None, chooser.taken
             _force_script(example, chooser.taken)

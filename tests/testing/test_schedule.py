@@ -541,3 +541,14 @@ def test_an_asyncio_task_whose_failure_nobody_asks_for_fails_the_run(start, kept
     with pytest.raises(KeyError) as caught:
         Schedule().run(start, main)
     assert "task 'fail'" in caught.value.__notes__[0]
+
+
+def test_the_whole_story_leaves_nothing_out():
+    def main():
+        channel = Channel(100)
+        for number in range(100):
+            channel.send(number)
+
+    schedule = Schedule()
+    schedule.run(main)
+    assert schedule.story.count("send on") == 10 and schedule.whole_story.count("send on") == 100

@@ -28,8 +28,10 @@ def test_a_race_shrinks_to_one_preemption_and_replays(program, number):
     @QUIET
     @given(schedules())
     def test(schedule):
+        drawn.append(schedule)
         schedule.run(program, False)
 
+    drawn = []
     with pytest.raises((Deadlock, AssertionError)) as failure:
         test()
     story = story_of(failure)
@@ -38,6 +40,7 @@ def test_a_race_shrinks_to_one_preemption_and_replays(program, number):
     with pytest.raises(failure.type):
         replay.run(program, False)
     assert replay.story == story
+    assert f"{drawn[-1]!r}.run(...)" in story
 
 
 def test_a_long_run_shrinks_to_a_short_story():

@@ -101,8 +101,9 @@ class RunStats:
             disable_numparse=True,
             colalign=["left"] + ["right"] * 8,
         )
+        taken = f"{self.taken} taken" + (f" and {self.added} added" if self.added else "")
         return (
-            f"{table}\n{self.taken} taken in {self.seconds:.3f} s: {self.delivered} delivered, "
+            f"{table}\n{taken} in {self.seconds:.3f} s: {self.delivered} delivered, "
             f"{self.failed} failed, {self.dropped} dropped, {self.abandoned} abandoned. "
             f"Bottleneck: {printable(self.bottleneck)}"
         )
