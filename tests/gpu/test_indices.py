@@ -1,5 +1,7 @@
 """Bad indices on the plain CPU device. Each is far out of range, so one that is missed crashes."""
 
+import operator
+
 import numpy as np
 import pytest
 from numba import njit
@@ -55,7 +57,19 @@ def in_a_global(i, out, x, places):
             out[i] = TABLE[place]
 
 
-@pytest.mark.parametrize("function", [directly, through_helpers, through_recursion, in_a_global])
+def zipped_with_rows(i, out, x, places):
+    for _, (place, row) in enumerate(zip(places[i : i + 1], x.reshape(1, -1))):  # noqa: B905
+        out[i] = row[place]
+
+
+def by_operator(i, out, x, places):
+    out[i] = operator.getitem(x, places[i])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [directly, through_helpers, through_recursion, in_a_global, zipped_with_rows, by_operator],
+)
 def test_an_index_from_an_arrays_values_is_checked(function):
     gather, x = kernel(function), cpu.upload(TABLE)
     assert gather(x, cpu.upload(np.array([2, -3, -1]))).to_host().tolist() == [30, 10, 30]
@@ -72,6 +86,34 @@ def test_an_index_from_a_range_of_values_is_checked():
 
 
 @kernel
+def sum_while(i, out, x, lengths):
+    total, k = 0.0, 0
+    while k < lengths[i]:
+        total += x[k]
+        k += 1
+    out[i] = total
+
+
+@kernel
+def sum_until(i, out, x, lengths):
+    total, k = 0.0, 0
+    while True:
+        total += x[k]
+        if k + 1 == lengths[i]:
+            break
+        k += 1
+    out[i] = total
+
+
+@pytest.mark.parametrize("summing", [sum_while, sum_until])
+def test_a_counter_that_values_bound_is_checked(summing):
+    x = cpu.upload(TABLE)
+    assert summing(x, cpu.upload(np.array([1, 2, 3]))).to_host().tolist() == [10, 30, 60]
+    with pytest.raises(IndexError):
+        summing(x, cpu.upload(np.array([1, FAR, 3]))).to_host()
+
+
+@kernel
 def shifted(i, out, x, way, shift):
     row, column = i
     if way == 0:
@@ -80,11 +122,13 @@ def shifted(i, out, x, way, shift):
         out[row + shift, column] += x[i]
     elif way == 2:
         put(out[row], column + shift, x[i])
-    else:
+    elif way == 3:
         out.flat[row + shift] = x[i]
+    else:
+        operator.setitem(out, (row, column + shift), x[i])
 
 
-@pytest.mark.parametrize("way", range(4))
+@pytest.mark.parametrize("way", range(5))
 def test_every_write_is_checked(way):
     x = cpu.upload(np.ones((3, 40)))
     assert shifted(x, way, 0, out=cpu.zeros(x.shape)).to_host().sum() == (3 if way == 3 else 120)

@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils, compiler, compiler_machinery, lowering, typed_passes
 from numba.core.ir import Var
 
-from chankit.gpu.backends.typed_code import Helper, Names, TypedCode, is_store, recompile
+from chankit.gpu.backends.typed_code import Helper, Names, TypedCode, is_store, operation, recompile
 
 
 class Checks:
@@ -63,7 +63,7 @@ class _Lower(lowering.Lower):  # type: ignore[misc]
         risky = self._code.is_risky(statement, self._from_values)
         self._risky_helper = self._code.helper(statement) if risky else None
         self.context.enable_boundscheck = risky or self._checks_all
-        if risky and self._risky_helper is None:
+        if risky and operation(statement) != "call":
             self._check_flat_index(statement if is_store(statement) else statement.value)
         super().lower_inst(statement)
         if is_store(statement) and self._checks.overflows is not None:

@@ -6,15 +6,19 @@ Numba's CUDA target has its own copies of the classes of its IR, so nodes are to
 from __future__ import annotations
 
 import inspect
+import operator
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from numba import njit, types
+from numba.core.analysis import compute_cfg_from_blocks
 from numba.core.registry import CPUDispatcher
 from numba.core.typing import fold_arguments
 
 from chankit._core import numba_hooks
 from chankit.gpu.atomic import atomic_add
+from chankit.gpu.backends.numba_types import as_stored
 
 Names: TypeAlias = frozenset[str]
 
@@ -44,6 +48,7 @@ class TypedCode:
     def __init__(self, blocks: dict[int, Any], kinds: Any, signatures: Any) -> None:
         self.statements = [statement for block in blocks.values() for statement in block.body]
         self.kinds = kinds
+        self._blocks = blocks
         self._signatures = signatures
         self._helpers: dict[Any, Helper | None] = {}
         self._derived: dict[Names, Names] = {}
@@ -96,7 +101,16 @@ class TypedCode:
             sources = (each.value for each in self.statements if is_a(each, "Assign"))
             parameters = frozenset(each.name for each in sources if is_a(each, "Arg"))
         if parameters not in self._derived:
-            self._derived[parameters] = self._spread(parameters, sources=self._reads_values)
+            counters: set[str] = set()
+
+            def is_source(statement: Any) -> bool:
+                return statement.target.name in counters or self._reads_values(statement)
+
+            found = self._spread(parameters, sources=is_source)
+            while more := self._counters(found) - found - counters:
+                counters |= more
+                found = self._spread(parameters, sources=is_source)
+            self._derived[parameters] = found
         return self._derived[parameters]
 
     def is_risky(self, statement: Any, from_values: Names) -> bool:
@@ -104,7 +118,7 @@ class TypedCode:
 
         Reading an array that can be written counts too, since `out[k] += 1` reads first.
         """
-        if is_store(statement):
+        if is_store(statement) or self._callee(statement) in (operator.getitem, operator.setitem):
             return True
         if helper := self.helper(statement):
             inner = helper.code.from_values(helper.parameters_among(from_values))
@@ -116,6 +130,22 @@ class TypedCode:
         if not self._has_arrays(array) or isinstance(self.kinds[array], types.BaseTuple):
             return False
         return by_array or bool(operands & from_values) or "readonly" not in str(self.kinds[array])
+
+    def _counters(self, from_values: Names) -> set[str]:
+        """The integers that are carried round a loop whose end these variables decide."""
+        assigned = Counter(each.target.name for each in self.statements if is_a(each, "Assign"))
+        found = set()
+        for loop in compute_cfg_from_blocks(self._blocks).loops().values():
+            body = [each for label in loop.body for each in self._blocks[label].body]
+            branches = (each for each in body if is_a(each, "Branch"))
+            exits = {each.cond.name for each in branches if loop.exits & {*each.get_targets()}}
+            if exits & from_values:
+                found |= {each.target.name for each in body if is_a(each, "Assign")}
+        return {
+            name
+            for name in found
+            if assigned[name] > 1 and isinstance(self.kinds[name], types.Integer)
+        }
 
     def _reads_values(self, statement: Any) -> bool:
         if helper := self.helper(statement):
@@ -129,6 +159,8 @@ class TypedCode:
             arrays = [kind for kind in arrays if not isinstance(kind, types.BaseTuple)]
         elif operation(statement) == "pair_second":  # Whether a loop goes on.
             return False
+        elif operation(statement) == "iternext" and any(map(_yields_values, arrays)):
+            return True  # Even if they come in a tuple with an array.
         return bool(arrays) and not self._has_arrays(statement.target.name)
 
     def _spread(
@@ -212,6 +244,16 @@ def _operands(assignment: Any) -> set[str]:
     if is_a(value, "Expr"):
         return {variable.name for variable in value.list_vars()}
     return {value.name} if is_a(value, "Var") else set()
+
+
+def _yields_values(iterator: Any) -> bool:
+    """Whether some part of what an iterator yields may be an array's element."""
+    if isinstance(iterator, types.EnumerateType):
+        return _yields_values(iterator.source_type)
+    if isinstance(iterator, types.ZipType):
+        return any(map(_yields_values, iterator.source_types))
+    has_arrays = "array(" in str(iterator)
+    return has_arrays and not isinstance(as_stored(iterator.yield_type), types.Array)
 
 
 def _dispatchers(callee: Any) -> Iterator[Any]:
