@@ -206,10 +206,8 @@ def copy(target: Region, source: Region) -> None:
     if not engine.backend.is_peer(source._engine.backend):
         upload(target, download(source).result())
         return
-    if (
-        source._memory is target._memory
-        and abs(source._view.offset - target._view.offset) < source._view.nbytes
-    ):
+    # By address, since two arrays may wrap the same memory of another library.
+    if abs(source._view.address - target._view.address) < source._view.nbytes:
         source = duplicate(source, engine)  # A GPU's copy is undefined where the two overlap.
     engine.backend.connect(source._engine.backend)
     source._engine.backend.connect(engine.backend)

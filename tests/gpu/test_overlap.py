@@ -36,6 +36,17 @@ def test_a_shifted_view_is_read_before_it_is_written(device, source, target, len
     assert_array_equal(x.to_host(), expected)
 
 
+@pytest.mark.parametrize("lent", [False, True])
+def test_a_device_is_never_asked_for_a_copy_that_overlaps(device, lent):
+    x = device.upload(np.arange(4.0))
+    source = device.asarray(Foreign(x[:-1])) if lent else x[:-1]
+    with device.stream(traced=True) as stream:
+        x[1:].copy_from(source)
+    stream.synchronize()
+    assert [span.name for span in stream.spans()] == ["copy", "copy"]
+    assert x.to_host().tolist() == [0, 0, 1, 2]
+
+
 def test_a_stencil_can_write_over_its_input(device):
     x = device.upload(np.random.default_rng(0).random((30, 40), "float32"))
     expected = blur(x, out=device.empty(x.shape, x.dtype)).to_host()
