@@ -111,6 +111,8 @@ def adopt(engine: Engine, foreign: Any) -> tuple[Memory, View, bool] | None:
     stream = engine.current_stream()
     foreign, may_write = dlpack.exportable(foreign)
     view, writeable = cuda.from_foreign(foreign, stream.handle)
+    if transfer.device_dtype(view.dtype, "obj") != view.dtype:  # Kernels would misread it.
+        raise ValueError(f"obj holds {view.dtype}, which is not in this machine's byte order")
     memory = engine.memory.adopt(view.allocation)
     # The producer has made `stream` wait. This passes that on to every other stream.
     stream._submit(None, lambda queue: None, writes=[memory])

@@ -320,6 +320,17 @@ def test_a_foreign_array_must_be_contiguous_and_on_the_device(gpu):
             get_device(elsewhere).asarray(Foreign(x))
 
 
+@pytest.mark.parametrize(
+    ("typestr", "error", "reason"),
+    [(">f8", ValueError, "byte order"), ("|O", TypeError, "Python objects")],
+)
+def test_a_foreign_array_must_hold_what_a_device_can(gpu, typestr, error, reason):
+    x = gpu.zeros(4)
+    interface = x.__cuda_array_interface__ | {"typestr": typestr, "descr": [("", typestr)]}
+    with pytest.raises(error, match=reason):
+        gpu.asarray(SimpleNamespace(__cuda_array_interface__=interface))
+
+
 def test_a_numba_array_is_wrapped_after_the_legacy_stream(gpu, logged):
     with gpu._backend:
         arrays = [cuda.device_array(4), cuda.device_array(4, stream=cuda.default_stream())]
