@@ -14,7 +14,7 @@ import chankit
 from chankit import Channel, Group, Pipeline
 from chankit.gpu import Ragged, get_device, kernel
 from chankit.graph import Graph, Interpreter, Scope
-from chankit.graph.execution import Run
+from chankit.graph.execution import Execution
 from chankit.testing import Schedule
 from tests.gpu.kernels import held, scale
 from tests.graph.support import X, blend, fill_evens, mirror, run_once, same, workers
@@ -272,9 +272,9 @@ def test_a_function_that_changes_a_variable_and_fails_leaves_no_stale_copy(check
 
 
 def test_a_worker_that_lingers_does_not_hide_a_dry_runs_variables(checked, monkeypatch):
-    graph, runs, work = Graph(), [], Run.work
+    graph, runs, work = Graph(), [], Execution.work
     graph.add(scale, w := graph.variable("w", np.zeros(100)), 2.0, out=w)
-    monkeypatch.setattr(Run, "work", lambda run, step: runs.append(run) or work(run, step))
+    monkeypatch.setattr(Execution, "work", lambda run, step: runs.append(run) or work(run, step))
     with Interpreter(graph, checked) as interpreter:
         assert interpreter.dry_run().peak_device_bytes == 800
     assert runs and checked.stats().bytes_in_use == 0
