@@ -36,11 +36,17 @@ _ROLE_OF: Final = {module: role for role, modules in _ROLES.items() for module i
 
 _IMPORTER: Final = vars(sys.modules["_frozen_importlib"])
 # Chankit's Python methods that run with a monitor held.
-_IN_A_STEP: Final = frozenset({"attempt", "confirm", "give", "ready", "refresh", "settle", "take"})
+_IN_A_STEP: Final = frozenset(
+    {"ask", "attempt", "confirm", "give", "ready", "refresh", "settle", "take"}
+    | {"can_recv", "recv_some"}
+)
 _MONITORS: Final = (
     "chankit.channels",
     "chankit.native",
+    "chankit.pipeline.engine.observed",
+    "chankit.pipeline.runs.outlet",
     "chankit.processes",
+    "chankit.select.files",
 )
 _SPELLED: Final = {"__enter__": "acquire", "__exit__": "release"}
 
