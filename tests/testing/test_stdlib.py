@@ -339,6 +339,28 @@ class TestTheEndOfARun:
         for seed in SEEDS:
             run(lambda: Thread(target=spin, daemon=True).start(), seed=seed)
 
+    @pytest.mark.parametrize("kind", [queue.SimpleQueue, queue.Queue])
+    def test_a_daemon_that_only_puts(self, kind):
+        def main():
+            items = kind()
+            Thread(target=lambda: [items.put(1) for _ in iter(int, 1)], daemon=True).start()
+            return items.get()
+
+        assert run(main) == 1
+
+    def test_an_unwound_task_gives_back_its_semaphore(self):
+        def use():
+            with seats:
+                pass
+
+        def main():
+            Thread(target=use, daemon=True).start()
+            sleep(0)
+
+        seats = Semaphore(1)
+        assert outcomes(main, stdlib=True) == {None}
+        assert seats.acquire(blocking=False)
+
     def test_a_thread_that_is_left_waiting(self):
         with pytest.raises(Deadlock, match=r"left tasks waiting\n  'Thread-1 \(get\)' .* Queue 1"):
             run(lambda: Thread(target=queue.Queue().get).start())

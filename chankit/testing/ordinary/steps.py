@@ -12,7 +12,9 @@ from chankit.testing.ordinary.callers import CallerKind, DivertedCall, call_from
 from chankit.testing.simulation import Simulation
 
 # To be unwound in one of these would leave others waiting, or raise in a finalizer.
-_NEVER_UNWOUND: Final = frozenset({"release", "put"})
+_SPARED: Final = frozenset({"release", "put"})
+# A task that makes more of them after its run has ended is in a loop of nothing else.
+_MOST_SPARED: Final = 100
 
 
 class Steps:
@@ -26,6 +28,7 @@ class Steps:
         self._stdlib = stdlib
         self._names: dict[object, str] = {}
         self._counts: Counter[str] = Counter()
+        self._spared: Counter[Actor] = Counter()
 
     def call_from(self, frame: FrameType) -> DivertedCall:
         call = call_from(frame)
@@ -41,7 +44,7 @@ class Steps:
         ):
             site = call.spelled(kind, verb)[1], call.place
             text = self.told(call, subject, kind, verb)
-            self.simulation.pause(site, text, [subject], unwinds=verb not in _NEVER_UNWOUND)
+            self.simulation.pause(site, text, [subject], unwinds=not self._spares(site[0]))
         else:
             self.simulation.touch(subject)
 
@@ -54,3 +57,10 @@ class Steps:
             self._counts[kind] += 1
             name = self._names[subject] = f"{kind} {self._counts[kind]}"
         return f"{verb} on {name}"
+
+    def _spares(self, verb: str) -> bool:
+        """`verb` is the user's: a semaphore's `release` begins by acquiring a lock."""
+        if verb in _SPARED and (actor := this_actor()).struck:
+            self._spared[actor] += 1
+            return self._spared[actor] <= _MOST_SPARED
+        return verb in _SPARED
