@@ -42,6 +42,8 @@ class Outside:
     def __init__(self, simulated: Container[threading.Thread]) -> None:
         self._simulated = simulated
         self.inside: weakref.WeakSet[Future[Any]] = weakref.WeakSet()  # which the run finishes
+        # Those that tasks gave to executors outside. Each lives until its callbacks have run.
+        self.calls: weakref.WeakSet[object] = weakref.WeakSet()
         self._watcher = threading.current_thread()
         self._earlier_threads = set(threading.enumerate())
         self._outlasted: weakref.WeakSet[object] = weakref.WeakSet()
@@ -93,7 +95,7 @@ class Outside:
                 for port in strand.waiter.ports if strand.waiter else ():
                     if port.external and self._is_outside(port.monitor):
                         prospects.append(_of(_future_behind(port.monitor)))
-        if not prospects and self.plain_threads():
+        if not prospects and (self.calls or self.plain_threads()):
             return Prospect.POSSIBLE
         return max(prospects, default=Prospect.NONE)
 

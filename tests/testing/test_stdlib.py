@@ -425,6 +425,26 @@ class TestOutside:
             early = pool.submit(sleep, 0.1)
             assert run(main) == (None, None, 0)
 
+    def test_an_earlier_executor_stays_outside_through_an_earlier_bound_method(self):
+        with ThreadPoolExecutor(1) as pool:
+            submit = pool.submit
+            for seed in SEEDS:
+                assert run(lambda: submit(abs, -1).result(), seed=seed) == 1
+            assert submit(abs, -2).result(30) == 2
+
+    def test_a_call_on_an_earlier_executor_may_wake_a_task(self):
+        def main():
+            done = queue.Queue()
+            future = pool.submit(sleep, 0.03)
+            future.add_done_callback(lambda _: (sleep(0.03), done.put(1)))
+            return done.get()
+
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(int).result()  # its thread is older than the run
+            assert run(main) == 1
+            with pytest.raises(Deadlock):
+                run(lambda: (pool.submit(int, "raises"), Event().wait()))
+
     def test_a_future_that_outlasts_its_moment(self, monkeypatch):
         monkeypatch.setattr("chankit.testing.outside._TO_FINISH", 0)
         with ThreadPoolExecutor(1) as pool:

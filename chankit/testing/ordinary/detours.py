@@ -40,7 +40,6 @@ _PYTHON_FUNCTIONS: Final = {
     "name a thread": hooks.THREAD_NAMER,
     "new Future": (Future, "__init__"),
     "new Executor": (ThreadPoolExecutor, "__init__"),
-    "Executor.submit": (ThreadPoolExecutor, "submit"),
     "number an executor": hooks.EXECUTOR_NAMER,
 }
 

@@ -26,7 +26,7 @@ class Queues:
         return {
             "SimpleQueue.get": self._get,
             "SimpleQueue.get_nowait": functools.partial(self._get, block=False),
-            "SimpleQueue.put": functools.partial(self._pass_on, "put"),
+            "SimpleQueue.put": self._put,
             "SimpleQueue.put_nowait": functools.partial(self._pass_on, "put"),
             "SimpleQueue.empty": functools.partial(self._pass_on, "empty"),
             "SimpleQueue.qsize": functools.partial(self._pass_on, "qsize"),
@@ -37,6 +37,13 @@ class Queues:
     ) -> object:
         self._steps.begin(self._steps.call_from(frame), queue, "SimpleQueue", verb)
         return NotImplemented
+
+    def _put(self, frame: FrameType, queue: object, /, *args: Any, **kwargs: Any) -> object:
+        outside = self._simulation.outside
+        future = hooks.future_submitted(frame, args[0]) if args else None
+        if future is not None and future not in outside.inside:
+            outside.calls.add(args[0])
+        return self._pass_on("put", frame, queue)
 
     def _get(
         self, frame: FrameType, queue: SimpleQueue[Any], /, block: bool = True, timeout: Any = None

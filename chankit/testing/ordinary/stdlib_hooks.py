@@ -34,6 +34,7 @@ MID_CALL: Final = frozenset(
 )
 
 _WORKER: Final = concurrent.futures.thread._worker.__code__
+_SUBMIT: Final = ("ThreadPoolExecutor.submit", "ThreadPoolExecutor._adjust_thread_count")
 
 
 def set_daemon(thread: Any, daemon: bool) -> None:
@@ -44,6 +45,16 @@ def set_daemon(thread: Any, daemon: bool) -> None:
 def is_worker(thread: Any) -> bool:
     """Whether `thread`, which has not run yet, is an executor's."""
     return getattr(thread._target, "__code__", None) is _WORKER
+
+
+def executor_submitting(frame: FrameType) -> ThreadPoolExecutor | None:
+    """The executor whose `submit` makes a future, or a thread, in that frame."""
+    return frame.f_locals["self"] if frame.f_code.co_qualname in _SUBMIT else None
+
+
+def future_submitted(frame: FrameType, item: Any) -> Future[Any] | None:
+    """If `frame` queues a call for an executor's threads, which drop `item` after its callbacks."""
+    return item.future if frame.f_code.co_qualname in _SUBMIT else None
 
 
 def is_workers_loop(frame: FrameType) -> bool:

@@ -44,7 +44,6 @@ class Threads:
             "name a thread": self._name_thread,
             "new Future": self._new_future,
             "new Executor": self._new_executor,
-            "Executor.submit": self._submit,
             "number an executor": self._number_executor,
         }
 
@@ -53,7 +52,7 @@ class Threads:
             hooks.forget_workers(executor)
 
     def _new_thread(self, frame: FrameType, thread: Thread, /, *_: Any, **__: Any) -> object:
-        if call_from(frame).role is not CallerKind.OUTSIDE:
+        if call_from(frame).role is not CallerKind.OUTSIDE and not self._is_for_an_outsider(frame):
             self._number(thread)
         return NotImplemented
 
@@ -66,7 +65,7 @@ class Threads:
         if thread.ident is not None:  # the real function knows what to raise
             return NotImplemented
         worker = hooks.is_worker(thread)
-        if call.role is CallerKind.OUTSIDE and not worker:
+        if self._is_for_an_outsider(frame) if worker else call.role is CallerKind.OUTSIDE:
             Thread.start(thread)
             return None
         if not worker:  # whose start is part of a `submit`
@@ -143,7 +142,8 @@ class Threads:
     def _new_future(self, frame: FrameType, future: Future[Any]) -> object:
         if not is_importing(frame):
             self._number(future)
-        if isinstance(future, Task) or frame.f_code.co_qualname in _SUBMITTERS:
+        submitted = frame.f_code.co_qualname in _SUBMITTERS and not self._is_for_an_outsider(frame)
+        if submitted or isinstance(future, Task):
             self._simulation.outside.inside.add(future)
         return NotImplemented
 
@@ -158,13 +158,10 @@ class Threads:
         outside = call_from(frame).role is CallerKind.OUTSIDE
         return NotImplemented if outside else next(self._executor_numbers)
 
-    def _submit(
-        self, frame: FrameType, executor: ThreadPoolExecutor, /, *args: Any, **kwargs: Any
-    ) -> object:
-        if executor in self._executors:
-            return NotImplemented
-        self._number(future := ThreadPoolExecutor.submit(executor, *args, **kwargs))
-        return future
+    def _is_for_an_outsider(self, frame: FrameType) -> bool:
+        """Whether `frame` submits a call to an executor that the run did not make."""
+        executor = hooks.executor_submitting(frame)
+        return executor is not None and executor not in self._executors
 
     def _begin(self, call: DivertedCall, verb: str, told: str, subjects: Sequence[object]) -> None:
         if call.role is CallerKind.USER:
