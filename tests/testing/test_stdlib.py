@@ -531,6 +531,23 @@ def test_a_subclass_of_thread_is_itself():
     assert "run" not in vars(worker)
 
 
+def test_a_class_that_watches_its_subclasses_sees_no_new_one():
+    class Service(Thread):
+        def __init_subclass__(cls, *, port):
+            ports.append(port)
+
+    ports = []
+
+    class Web(Service, port=80):
+        pass
+
+    class Slotted(Thread):
+        __slots__ = ("field",)
+
+    assert run(lambda: [hash(Web()), hash(Slotted())]) == [0, 1]
+    assert ports == [80]
+
+
 @settings(max_examples=10)
 @given(schedules(stdlib=True))
 def test_under_hypothesis(schedule):

@@ -185,7 +185,13 @@ def _numbered(kind: type) -> type:
     if reference is None or (subclass := reference()) is None:
         names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
         body = {"__hash__": _hash, "__slots__": (), "__doc__": kind.__doc__, **names}
-        subclass = type(kind)(kind.__name__, (kind,), body)
+        # It is moved under `kind` afterwards, so that no `__init_subclass__` hears of it.
+        root = Thread if issubclass(kind, Thread) else Future
+        subclass = type(kind)(kind.__name__, (root,), body)
+        try:
+            subclass.__bases__ = (kind,)
+        except TypeError:  # its instances are laid out differently
+            subclass = type(kind)(kind.__name__, (kind,), body)
         _numbered_classes[kind] = weakref.ref(subclass)
     return subclass
 
