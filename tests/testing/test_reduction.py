@@ -241,6 +241,38 @@ def test_loops_and_pipelines_keep_their_outcomes(program, preemptions):
     assert outcomes(program, preemptions=preemptions, reduce=True) == full
 
 
+def error_of(call):
+    try:
+        return call()
+    except RuntimeError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize(
+    ("make", "change", "look"),
+    [
+        (lambda: threading.Barrier(2), lambda it: it.abort(), lambda it: it.broken),
+        (lambda: threading.Barrier(2), lambda it: error_of(it.wait), lambda it: it.n_waiting),
+        (threading.Thread, lambda it: it.start(), lambda it: error_of(it.join)),
+        (threading.Thread, lambda it: it.start(), lambda it: it.is_alive()),
+        (object, lambda it: threading.Thread(), lambda it: threading.Thread().name),
+    ],
+)
+def test_what_is_read_without_a_lock_depends_on_what_changes_it(make, change, look):
+    def main():
+        shared = make()
+        threading.Thread(target=change, args=(shared,), name="changer", daemon=True).start()
+        threading.Lock().locked()  # an independent step
+        seen = look(shared)
+        time.sleep(1)
+        return seen
+
+    options = {"stdlib": True, "preemptions": 1, "eager_timers": False}
+    full = outcomes(main, **options)
+    assert len(full) == 2
+    assert outcomes(main, reduce=True, **options) == full
+
+
 def test_it_must_be_true_or_false():
     with pytest.raises(TypeError, match="reduce must be True or False"):
         explore(bool, reduce=1)

@@ -45,7 +45,7 @@ def patchable():
     owners = threading, Thread, Event, Future, ThreadPoolExecutor
     filters = [*logging.getLogger("concurrent.futures").filters]
     functions = [[each for each in vars(owner).values() if callable(each)] for owner in owners]
-    return [*map(c_function, builtins)], functions, filters
+    return [*map(c_function, builtins)], functions, filters, [*vars(Barrier).values()]
 
 
 @pytest.fixture(autouse=True)

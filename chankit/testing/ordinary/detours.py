@@ -33,6 +33,8 @@ _LOCK_METHODS: Final = {
 _QUEUE_METHODS: Final = ("get", "get_nowait", "put", "put_nowait", "empty", "qsize")
 _PYTHON_FUNCTIONS: Final = {
     "Event.is_set": (threading.Event, "is_set"),
+    "Barrier.broken": (threading.Barrier, "broken"),
+    "Barrier.n_waiting": (threading.Barrier, "n_waiting"),
     "new Thread": (threading.Thread, "__init__"),
     "Thread.start": (threading.Thread, "start"),
     "Thread.join": (threading.Thread, "join"),
@@ -51,8 +53,7 @@ def install(undo: ExitStack) -> None:
     for name, (owner, attribute) in _PYTHON_FUNCTIONS.items():
         real = vars(owner)[attribute]
         undo.callback(setattr, owner, attribute, real)
-        detour = _detour(name, real)
-        setattr(owner, attribute, detour if hasattr(real, "__get__") else staticmethod(detour))
+        setattr(owner, attribute, _in_place_of(name, real))
     logger = logging.getLogger("concurrent.futures")
     undo.callback(logger.removeFilter, _is_news)
     logger.addFilter(_is_news)
@@ -74,6 +75,13 @@ def _builtins() -> list[tuple[object, str]]:
         *((getattr(queue.SimpleQueue(), name), f"SimpleQueue.{name}") for name in _QUEUE_METHODS),
         *((getattr(clocks, name), name) for name in functions),
     ]
+
+
+def _in_place_of(name: str, real: Any) -> object:
+    if isinstance(real, property) and real.fget:
+        return real.getter(_detour(name, real.fget))
+    detour = _detour(name, real)
+    return detour if hasattr(real, "__get__") else staticmethod(detour)
 
 
 def _detour(name: str, real: Callable[..., Any]) -> Callable[..., Any]:

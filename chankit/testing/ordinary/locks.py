@@ -43,7 +43,9 @@ class Locks:
             "locked": self._locked,
             "release all": self._release_all,
             "acquire again": self._acquire_again,
-            "Event.is_set": self._is_set,
+            "Event.is_set": functools.partial(self._look, "Event", "is_set"),
+            "Barrier.broken": functools.partial(self._look, "Barrier", "broken"),
+            "Barrier.n_waiting": functools.partial(self._look, "Barrier", "n_waiting"),
         }
 
     def release_left(self, failed: bool) -> None:
@@ -89,12 +91,13 @@ class Locks:
         self._steps.begin(self._steps.call_from(frame), lock, _kind(lock), "locked")
         return NotImplemented
 
-    def _is_set(self, frame: FrameType, event: threading.Event) -> object:
-        call, lock = self._steps.call_from(frame), hooks.lock_of_event(event)
-        if frame.f_globals is vars(threading):  # a thread's or a timer's own
+    def _look(self, kind: str, verb: str, frame: FrameType, subject: object) -> object:
+        """It reads what a lock guards, without taking the lock."""
+        call, lock = self._steps.call_from(frame), hooks.lock_inside(subject)
+        if frame.f_globals is vars(threading):  # a thread's or a timer's own, or a `repr`
             self._simulation.touch(lock)
         else:
-            self._steps.begin(call, lock, "Event", "is_set")
+            self._steps.begin(call, lock, kind, verb)
         return NotImplemented
 
     def _take(self, call: DivertedCall, lock: Any, patience: float) -> bool:

@@ -79,8 +79,8 @@ def forget_workers(executor: Any) -> None:
             executor._work_queue.get_nowait()
 
 
-def lock_of_event(event: Any) -> object:
-    return event._cond._lock
+def lock_inside(event_or_barrier: Any) -> object:
+    return event_or_barrier._cond._lock
 
 
 def lock_of_condition(wait: FrameType) -> object:

@@ -7,7 +7,7 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from threading import Thread
 from types import FrameType
@@ -16,6 +16,7 @@ from typing import Any, Final
 from chankit.tasks.task import Task
 from chankit.testing.actor import Actor, Wait, this_actor
 from chankit.testing.errors import Unwind
+from chankit.testing.footprints import Shared
 from chankit.testing.ordinary import stdlib_hooks as hooks
 from chankit.testing.ordinary.callers import CallerKind, DivertedCall, call_from, is_importing
 from chankit.testing.ordinary.detours import Handlers
@@ -23,6 +24,8 @@ from chankit.testing.ordinary.steps import Steps
 
 # The futures that these make are finished by threads of the simulation.
 _SUBMITTERS: Final = frozenset({"ThreadPoolExecutor.submit", "VirtualLoop.run_in_executor"})
+# Names and hashes are given out in order.
+_NUMBERS: Final = Shared()
 
 _numbered_classes: weakref.WeakKeyDictionary[type, weakref.ref[type]] = weakref.WeakKeyDictionary()
 
@@ -58,10 +61,11 @@ class Threads:
 
     def _name_thread(self, frame: FrameType, template: str) -> object:
         outside = call_from(frame).role is CallerKind.OUTSIDE
-        return NotImplemented if outside else template % next(self._thread_numbers)
+        return NotImplemented if outside else template % self._next(self._thread_numbers)
 
     def _start(self, frame: FrameType, thread: Thread) -> object:
         simulation, call = self._simulation, call_from(frame)
+        simulation.touch(thread)
         if thread.ident is not None:  # the real function knows what to raise
             return NotImplemented
         worker = hooks.is_worker(thread)
@@ -69,7 +73,7 @@ class Threads:
             Thread.start(thread)
             return None
         if not worker:  # whose start is part of a `submit`
-            self._begin(call, "go", f"start {thread.name!r}", ())
+            self._begin(call, "go", f"start {thread.name!r}", [thread])
         if thread.ident is not None:  # another task has started it meanwhile
             return NotImplemented
         actor, daemon = Actor(), thread.daemon
@@ -111,6 +115,7 @@ class Threads:
 
     def _join(self, frame: FrameType, thread: Thread, timeout: float | None = None) -> object:
         simulation, call = self._simulation, call_from(frame)
+        simulation.touch(thread)
         actor = simulation.actors.get(thread)
         unjoinable = thread.ident is None or thread is threading.current_thread()
         if unjoinable or (actor is None and call.role is CallerKind.OUTSIDE):
@@ -132,6 +137,7 @@ class Threads:
         return None
 
     def _is_alive(self, frame: FrameType, thread: Thread) -> object:
+        self._simulation.touch(thread)
         actor = self._simulation.actors.get(thread)
         if actor is not None and frame.f_globals is not vars(threading):  # as in its `repr`
             self._begin(call_from(frame), "is_alive", f"is_alive on {thread.name!r}", [thread])
@@ -156,7 +162,7 @@ class Threads:
 
     def _number_executor(self, frame: FrameType) -> object:
         outside = call_from(frame).role is CallerKind.OUTSIDE
-        return NotImplemented if outside else next(self._executor_numbers)
+        return NotImplemented if outside else self._next(self._executor_numbers)
 
     def _is_for_an_outsider(self, frame: FrameType) -> bool:
         """Whether `frame` submits a call to an executor that the run did not make."""
@@ -169,6 +175,10 @@ class Threads:
         for subject in subjects:
             self._simulation.touch(subject)
 
+    def _next(self, numbers: Iterator[int]) -> int:
+        self._simulation.touch(_NUMBERS)
+        return next(numbers)
+
     def _number(self, instance: object) -> None:
         """Hashed by address, each run's sets would have their own order.
 
@@ -176,7 +186,7 @@ class Threads:
         """
         kind = type(instance)
         if kind.__hash__ is object.__hash__:
-            vars(instance)["_chankit_hash"] = next(self._hashes)
+            vars(instance)["_chankit_hash"] = self._next(self._hashes)
             instance.__class__ = _numbered(kind)
 
 
