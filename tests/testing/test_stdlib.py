@@ -45,7 +45,7 @@ def patchable():
     owners = threading, Thread, Event, Future, ThreadPoolExecutor
     filters = [*logging.getLogger("concurrent.futures").filters]
     functions = [[each for each in vars(owner).values() if callable(each)] for owner in owners]
-    return [*map(c_function, builtins)], functions, filters
+    return [*map(c_function, builtins)], functions, filters, [*vars(Barrier).values()]
 
 
 @pytest.fixture(autouse=True)
@@ -339,6 +339,28 @@ class TestTheEndOfARun:
         for seed in SEEDS:
             run(lambda: Thread(target=spin, daemon=True).start(), seed=seed)
 
+    @pytest.mark.parametrize("kind", [queue.SimpleQueue, queue.Queue])
+    def test_a_daemon_that_only_puts(self, kind):
+        def main():
+            items = kind()
+            Thread(target=lambda: [items.put(1) for _ in iter(int, 1)], daemon=True).start()
+            return items.get()
+
+        assert run(main) == 1
+
+    def test_an_unwound_task_gives_back_its_semaphore(self):
+        def use():
+            with seats:
+                pass
+
+        def main():
+            Thread(target=use, daemon=True).start()
+            sleep(0)
+
+        seats = Semaphore(1)
+        assert outcomes(main, stdlib=True) == {None}
+        assert seats.acquire(blocking=False)
+
     def test_a_thread_that_is_left_waiting(self):
         with pytest.raises(Deadlock, match=r"left tasks waiting\n  'Thread-1 \(get\)' .* Queue 1"):
             run(lambda: Thread(target=queue.Queue().get).start())
@@ -402,6 +424,26 @@ class TestOutside:
         with ThreadPoolExecutor(3) as pool:
             early = pool.submit(sleep, 0.1)
             assert run(main) == (None, None, 0)
+
+    def test_an_earlier_executor_stays_outside_through_an_earlier_bound_method(self):
+        with ThreadPoolExecutor(1) as pool:
+            submit = pool.submit
+            for seed in SEEDS:
+                assert run(lambda: submit(abs, -1).result(), seed=seed) == 1
+            assert submit(abs, -2).result(30) == 2
+
+    def test_a_call_on_an_earlier_executor_may_wake_a_task(self):
+        def main():
+            done = queue.Queue()
+            future = pool.submit(sleep, 0.03)
+            future.add_done_callback(lambda _: (sleep(0.03), done.put(1)))
+            return done.get()
+
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(int).result()  # its thread is older than the run
+            assert run(main) == 1
+            with pytest.raises(Deadlock):
+                run(lambda: (pool.submit(int, "raises"), Event().wait()))
 
     def test_a_future_that_outlasts_its_moment(self, monkeypatch):
         monkeypatch.setattr("chankit.testing.outside._TO_FINISH", 0)
@@ -487,6 +529,23 @@ def test_a_subclass_of_thread_is_itself():
     assert worker.seen == (worker, False, True)
     assert repr(worker).startswith("<Worker(Thread-1, stopped")
     assert "run" not in vars(worker)
+
+
+def test_a_class_that_watches_its_subclasses_sees_no_new_one():
+    class Service(Thread):
+        def __init_subclass__(cls, *, port):
+            ports.append(port)
+
+    ports = []
+
+    class Web(Service, port=80):
+        pass
+
+    class Slotted(Thread):
+        __slots__ = ("field",)
+
+    assert run(lambda: [hash(Web()), hash(Slotted())]) == [0, 1]
+    assert ports == [80]
 
 
 @settings(max_examples=10)
