@@ -97,6 +97,10 @@ class Scheduler:
         self._age += weight
         self._pass_turn(actor)
 
+    def count_wait(self) -> None:
+        """Age the others for a wait that no offer of the turn may have come before."""
+        self._age += 1
+
     def block(self, actor: Actor, until: Callable[[], object], deadline: float) -> None:
         """Let others run until `until()` holds, or until `deadline`."""
         if actor.gone or self.deciding:

@@ -113,6 +113,7 @@ class Simulation(Runtime):
             actor.subjects.extend(map(weakref.ref, (subject, *self._unseen_subjects())))
         line = self._story.begin_wait(strand := current_strand(), wait)
         actor.wait, actor.waiting_strand = wait, strand
+        self.scheduler.count_wait()
         try:
             self.block(until, deadline)
         finally:

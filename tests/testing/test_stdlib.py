@@ -563,3 +563,20 @@ def test_under_the_fixture(schedule):
 def test_it_must_be_true_or_false():
     with pytest.raises(TypeError, match="stdlib must be True or False"):
         explore(bool, stdlib="yes")
+
+
+def test_threads_that_keep_waking_each_other_starve_no_sleeper():
+    def chatter(changed):
+        with changed:
+            while True:
+                changed.wait(1)
+                changed.notify_all()
+
+    def main():
+        changed = Condition()
+        for _ in range(2):
+            Thread(target=chatter, args=[changed], daemon=True).start()
+        time.sleep(2)
+        return now()
+
+    assert run(main) >= 2

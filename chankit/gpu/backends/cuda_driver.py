@@ -65,7 +65,11 @@ class Relaxed:
 
     def __enter__(self) -> None:
         self._context.__enter__()
-        self._before = _exchange_capture_mode(RELAXED)
+        try:
+            self._before = _exchange_capture_mode(RELAXED)
+        except BaseException:
+            self._context.__exit__()
+            raise
 
     def __exit__(self, *exception: object) -> None:
         try:
