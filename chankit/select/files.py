@@ -14,12 +14,14 @@ import socket
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 from chankit._core.compiled import BLOCKED, Monitor, Port, Selectable, WaitQueue
 from chankit._core.errors import checked_count
 from chankit._core.outcomes import Outcome, Received
 from chankit._core.threads import Daemon
+
+_MOST_LOOKS_IN_VAIN: Final = 8
 
 
 class HasFileno(Protocol):
@@ -141,6 +143,7 @@ class _Watcher:
         self._news: deque[_FileCase] = deque()
         self._bells: dict[None, socket.socket] = {}
         self._cases: dict[int, dict[_FileCase, None]] = {}
+        self._looks_in_vain = 0
 
     def reconsider(self, case: _FileCase) -> None:
         self._news.append(case)
@@ -159,22 +162,24 @@ class _Watcher:
                 each.close()
             return
         self._selector: selectors.BaseSelector = selector
+        self._ear = ear
         selector.register(ear, selectors.EVENT_READ)
         while True:
-            self._look(ear)
+            self._look()
 
-    def _look(self, ear: socket.socket) -> None:
-        events = self._selector.select()
-        if not events:
-            self._forget_closed_files(ear)
-        for key, _ in events:
-            if key.fileobj is ear:
-                ear.recv(4096)
+    def _look(self) -> None:
+        for key, _ in self._selector.select():
+            if key.fileobj is self._ear:
+                self._ear.recv(4096)
             else:
                 self._serve(key.fd, self._cases[key.fd])
+        self._looks_in_vain = 0 if self._news else self._looks_in_vain + 1  # serving one is news
+        if self._looks_in_vain >= _MOST_LOOKS_IN_VAIN:
+            self._forget_closed_files()
         while self._news:
             case = self._news.popleft()
-            self._serve(case.number, [case])
+            if case.number != self._ear.fileno():  # else its file was closed as we started
+                self._serve(case.number, [case])
 
     def _serve(
         self, number: int, cases: Iterable[_FileCase], failure: OSError | None = None
@@ -197,11 +202,12 @@ class _Watcher:
                 if error.errno != errno.EBADF:
                     self._serve(number, watched, error)
 
-    def _forget_closed_files(self, ear: socket.socket) -> None:
+    def _forget_closed_files(self) -> None:
         """One that was closed while a duplicate lives on would wake the selector for ever."""
+        self._looks_in_vain = 0
         self._selector.close()
         self._selector = selectors.DefaultSelector()
-        self._selector.register(ear, selectors.EVENT_READ)
+        self._selector.register(self._ear, selectors.EVENT_READ)
         self._news.extend(case for cases in self._cases.values() for case in cases)
 
 

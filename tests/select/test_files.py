@@ -136,6 +136,50 @@ def test_closing_one_under_a_waiter_harms_no_other_wait(make, pair):
     assert forsaken.cancel()
 
 
+@pytest.mark.skipif(not hasattr(selectors, "EpollSelector"), reason="only epoll remembers them")
+def test_a_closed_file_whose_number_is_reused_does_not_keep_the_watcher_busy(pair):
+    near, far = socket.socketpair()
+    with far, near.dup():
+        forsaken, number = park(readable(near)), near.fileno()
+        until(lambda: number in files._watcher._selector.get_map())
+        selector = files._watcher._selector
+        os.dup2(pair[0].fileno(), number)  # closes the old file, and reuses its number
+        with near:
+            reader = park(readable(near))
+            far.send(b"x")
+            until(lambda: files._watcher._selector is not selector)
+            pair[1].send(b"x")
+            assert reader.result(10) == forsaken.result(10) == Received(1, near)
+
+
+def test_the_watcher_may_start_with_the_number_of_a_file_just_closed():
+    done = run_python("""
+        import socket
+        from chankit import Received, go, readable, select
+
+        socketpair = socket.socketpair
+        near, far = socketpair()
+        closing = socketpair()
+
+        def close_first():
+            for each in closing:
+                each.close()
+            return socketpair()
+
+        socket.socketpair = close_first
+        select(readable(closing[1]), timeout=0.001)
+        for _ in range(2):
+            case = readable(near)
+            reader = go(select, case)
+            while not case.watched:
+                pass
+            far.send(b"x")
+            assert reader.result(10) == Received(0, near)
+            near.recv(1)
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_a_file_that_the_system_will_not_watch_raises(pair, monkeypatch):
     register = selectors.DefaultSelector.register
 
