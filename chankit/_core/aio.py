@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -79,6 +80,15 @@ class CoroutineStrand(GuestStrand):
         self.alert = True
         if not self.cancel_waiter():
             self.rescoped()
+
+    def insist(self, scope: CancelScope) -> None:
+        self.call_soon(functools.partial(self._cancel_clean_up, scope))
+
+    def _cancel_clean_up(self, scope: CancelScope) -> None:
+        # The cause is still the outer one, which may have had its turn before `scope` began.
+        if not scope.ended:
+            self._delivered = None
+            self._cancel_foreign_await()
 
     def _cancel_foreign_await(self) -> None:
         # Once for each cause, so that clean-up code may await. A parked task is left alone: its

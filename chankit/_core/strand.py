@@ -116,6 +116,9 @@ class Strand(StrandBase):
         self.rescoped()
         self.cancel_waiter()
 
+    def insist(self, scope: CancelScope) -> None:
+        """From any thread: `scope`, which it entered when cancelled already, has timed out."""
+
     def cancel_waiter(self) -> bool:
         """End its wait, if that is cancelled. Return whether it has ended that way."""
         # The waiter's scope, not ours: we may be looking at a wait that began since, shielded.

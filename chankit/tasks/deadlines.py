@@ -18,7 +18,7 @@ class deadline:
     succeeded, however late, and the block's own exception comes out as itself.
     """
 
-    __slots__ = ("_alarm", "_ledger", "_scope", "_seconds", "_strand")
+    __slots__ = ("_alarm", "_in_clean_up", "_ledger", "_scope", "_seconds", "_strand")
 
     def __init__(self, seconds: float | None) -> None:
         self._seconds = checked_timeout(seconds, "seconds")
@@ -32,14 +32,15 @@ class deadline:
         if strand.is_trio:
             raise RuntimeError("deadline() cannot cancel trio's awaits: use trio.fail_after()")
         self._strand, self._ledger = strand, strand.ledger()
+        self._in_clean_up = strand.is_cancelled()
         try:
             scope.attach(strand.scope)
             strand.enter(scope)
             if self._seconds == 0:
-                scope.cancel()
+                self._time_out()
             elif self._seconds is not None:
                 runtime = strand.runtime
-                self._alarm = runtime.call_at(runtime.now() + self._seconds, scope.cancel)
+                self._alarm = runtime.call_at(runtime.now() + self._seconds, self._time_out)
         except BaseException:  # no `__exit__` will come
             self._close()
             raise
@@ -57,9 +58,9 @@ class deadline:
             raise
         if not self._scope.cancelled:
             return
-        cancellations = [error] if error is not None and failure_in(error) is None else []
-        foreign = self._ledger and self._ledger.settle(cancellations, overruled=False)
-        if foreign is not None or not cancellations:
+        errors, failed = [] if error is None else [error], failure_in(error) is not None
+        foreign = self._ledger and self._ledger.settle(errors, overruled=failed)
+        if foreign is not None or error is None or failed:
             return
         outcome: BaseException = TimeoutError(f"the deadline of {self._seconds} s has passed")
         if self._strand.is_cancelled():  # an outer cancellation goes on, to where it belongs
@@ -69,6 +70,11 @@ class deadline:
         if "sent" in vars(error):
             vars(outcome)["sent"] = vars(error)["sent"]
         raise outcome from error
+
+    def _time_out(self) -> None:
+        self._scope.cancel()
+        if self._in_clean_up:
+            self._strand.insist(self._scope)
 
     def _close(self) -> None:
         self._strand.leave(self._scope)

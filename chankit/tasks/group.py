@@ -58,7 +58,7 @@ class Group:
         if not sys.is_finalizing():  # now, since a signal handler's `go` might be unable to
             import chankit.tasks.task  # noqa: F401 (it needs `concurrent.futures`, which is slow)
         self._roster = Roster(None if limit is None else checked_count(limit, "limit"))
-        self._entered = self._timed_out = False
+        self._entered = self._timed_out = self._in_clean_up = False
         self._alarm: Alarm | None = None
         self._ledger: Ledger | None = None
         self._blocked_loop: AbstractEventLoop | None = None
@@ -158,7 +158,7 @@ class Group:
             raise RuntimeError("a group can be entered only once")
         if strand.borrowed is not None:
             raise RuntimeError("cannot enter a group inside locked(), since leaving it would wait")
-        self._ledger = strand.ledger()
+        self._ledger, self._in_clean_up = strand.ledger(), strand.is_cancelled()
         self._host, self._blocked_loop, self._entered = strand, blocked_loop, True
         try:
             self._roster.block.attach(strand.scope)
@@ -202,6 +202,8 @@ class Group:
         if not self._roster.tasks.cancelled and not self._roster.over.is_set:
             self._timed_out = True
             self._roster.cancel()
+            if self._in_clean_up:
+                self._host.insist(self._roster.block)
 
     def _end_block(self, errors: list[BaseException]) -> Operation:
         """Return the wait for the tasks. Safe to repeat."""

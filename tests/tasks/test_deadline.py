@@ -100,6 +100,37 @@ async def test_an_outer_deadline_passes_an_inner_one(inner, wait):
     assert asyncio.current_task().cancelling() == 0
 
 
+@pytest.mark.parametrize("seconds", [0, 0.001])
+@each("limit", {"deadline": deadline, "group": lambda seconds: Group(timeout=seconds)})
+async def test_a_time_limit_ends_clean_up_code_that_awaits(limit, seconds):
+    async with asyncio.timeout(10), Group() as group:
+        group.cancel()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            with limit(seconds):
+                await asyncio.Event().wait()
+    assert asyncio.current_task().cancelling() == 0
+
+
+@pytest.mark.parametrize("by_asyncio", [False, True])
+async def test_an_outer_cancellation_outlives_the_blocks_own_exception(by_asyncio):
+    async def work():
+        with deadline(None if by_asyncio else 0):
+            with suppress(ConnectionError), deadline(0):
+                if by_asyncio:
+                    task.cancel()
+                try:
+                    await asyncio.Event().wait()
+                except asyncio.CancelledError:
+                    raise ConnectionError from None
+            await asyncio.Event().wait()
+
+    task = asyncio.create_task(work())
+    assert (await asyncio.wait([task], timeout=10))[0]
+    assert task.cancelled() if by_asyncio else isinstance(task.exception(), TimeoutError)
+
+
 def test_a_groups_cancellation_is_no_timeout():
     with Group() as group, pytest.raises(Cancelled), deadline(0):
         group.cancel()
