@@ -95,22 +95,26 @@ def speed() -> Iterator[Row]:
         yield Row(work, "", statistics.median(rates), min(rates), max(rates), target, unit="")
 
 
-def _a_channel_each() -> int:
-    channels = [chankit.Channel(3) for _ in range(3)]
+def _a_channel_each(sends: int) -> int:
+    channels = [chankit.Channel(sends) for _ in range(3)]
     with chankit.Group() as group:
         for channel in channels:
-            group.go(lambda channel: [channel.send(1) for _ in range(3)], channel)
+            group.go(lambda channel: [channel.send(1) for _ in range(sends)], channel)
     return sum(map(len, channels))
 
 
 def reduction() -> Iterator[Row]:
-    """The schedules that `explore` runs, for three tasks that each send thrice on a channel."""
-    full, reduced = explore(_a_channel_each), explore(_a_channel_each, reduce=True)
-    if {each.result for each in full + reduced} != {9}:
-        raise AssertionError("a schedule gave a wrong result")
-    work, fewer = "fewer schedules with reduce=True, 3 tasks", len(full) / len(reduced)
-    note = f"{len(reduced):,} against {len(full):,}"
-    yield Row(work, "the full search", fewer, fewer, fewer, at_least=10, note=note)
+    """The schedules that `explore` runs, for three tasks that each send on a channel of their own.
+
+    The full search grows with the sends, and the reduced one does not.
+    """
+    for sends in 3, 10:
+        full, few = explore(_a_channel_each, sends), explore(_a_channel_each, sends, reduce=True)
+        if {each.result for each in full + few} != {3 * sends}:
+            raise AssertionError("a schedule gave a wrong result")
+        work = f"fewer schedules with reduce=True, 3 tasks that send {sends} times each"
+        fewer, note = len(full) / len(few), f"{len(few):,} against {len(full):,}"
+        yield Row(work, "the full search", fewer, fewer, fewer, at_least=10, note=note)
 
 
 # What turns the package into one with no seam. The `alert` that each call reads stays, since

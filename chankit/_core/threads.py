@@ -18,6 +18,7 @@ class _Started(threading.Event):
 
     def __init__(self) -> None:
         super().__init__()
+        self.is_awaited = True
         self._gate = threading.Lock()
         self._gate.acquire()
 
@@ -26,6 +27,8 @@ class _Started(threading.Event):
         self._gate.release()
 
     def wait(self, timeout: float | None = None) -> bool:
+        if not self.is_awaited:
+            return self.is_set()
         with self._gate:
             return True
 
@@ -36,3 +39,11 @@ class Daemon(threading.Thread):
     def __init__(self, target: Callable[..., object], name: str, *args: object) -> None:
         super().__init__(target=target, name=name, args=args, daemon=True)
         self._started = _Started()  # what `start` waits for
+
+
+class HastyDaemon(Daemon):
+    """Its `start` does not wait for it to begin. Until it has, it cannot be joined."""
+
+    def start(self) -> None:
+        self._started.is_awaited = False
+        super().start()

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from chankit._core.compiled import Turn
 from chankit._core.frames import Place
 from chankit._core.strand import Strand, ThreadStrand
 from chankit.testing.choosers import Site
@@ -74,8 +75,7 @@ class Actor:
         self.gone = False  # whether it has left the simulation, by ending or by being stuck
         self.calls = self.choices = 0  # how many it has begun, and how many came since the latest
         self.started = False  # whether its thread has been
-        self._gate = threading.Lock()
-        self._gate.acquire()
+        self._turn = Turn()
 
     @property
     def name(self) -> str:
@@ -95,13 +95,14 @@ class Actor:
     def resume(self) -> None:
         """Give it the turn."""
         if self.started:
-            self._gate.release()
+            self._turn.give()
         else:
             self.started = True
             self.thread.start()
 
     def await_turn(self) -> None:
-        self._gate.acquire()
+        self._turn.wait()
+        self._turn = Turn()  # nobody gives it another until it has passed this one on
 
     def strands(self) -> list[Strand]:
         return [self.strand, *self.strand.guests.copy().values()] if self.strand else []

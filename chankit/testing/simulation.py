@@ -15,7 +15,7 @@ from chankit._core.caller import adopt_thread, current_strand
 from chankit._core.compiled import Monitor, Port, Waiter
 from chankit._core.frames import callers_place
 from chankit._core.runtime import Runtime
-from chankit._core.threads import Daemon
+from chankit._core.threads import HastyDaemon
 from chankit._core.timer_heap import Alarm
 from chankit.testing.actor import Actor, Wait, this_actor
 from chankit.testing.choosers import CHECKS, Site
@@ -163,7 +163,7 @@ class Simulation(Runtime):
     def start_thread(self, body: Callable[[], object], name: str) -> None:
         with undiverted:
             actor = Actor()
-            actor.thread = Daemon(self.live, name, [body], actor)
+            actor.thread = HastyDaemon(self.live, name, [body], actor)
             self.admit(actor)
 
     def admit(self, actor: Actor) -> None:

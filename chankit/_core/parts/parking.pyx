@@ -8,7 +8,7 @@
 """
 
 # Times are in nanoseconds.
-cdef int64_t NEVER = <int64_t>1 << 62
+cdef int64_t NEVER = <int64_t>1 << 62, HOUR = 3_600_000_000_000
 
 # A signal that lands just before a thread sleeps, or on another thread, wakes nobody. So the main
 # thread, which alone runs signal handlers, looks up this often.
@@ -192,3 +192,21 @@ cdef void dispose_of(system.Semaphore semaphore) noexcept:
         system.acquire(semaphore, 0, False)  # on some platforms, only a free one can be freed
         system.release(semaphore)
         system.free_semaphore(semaphore)
+
+
+@cython.final
+cdef class Turn:
+    """A gate by itself, for the testing kit's threads. None of those runs signal handlers."""
+
+    cdef Gate gate
+
+    def __dealloc__(self):
+        dispose_of(self.gate.semaphore)
+
+    def give(self):
+        open_gate(&self.gate)
+
+    def wait(self):
+        cdef bint spins = True
+        while not wait_at(&self.gate, system.nanoseconds() + HOUR, spins):
+            spins = False
