@@ -135,8 +135,8 @@ def free(device):
 @pytest.mark.parametrize("program", [reuse_on_another_stream, reuse_for_staging, free])
 def test_a_pool_that_forgets_its_events_is_caught(monkeypatch, program):
     program(checked_device())
-    block = pool.Block
-    monkeypatch.setattr(pool, "Block", lambda allocation, last_use: block(allocation, ()))
+    block = pool.PooledBlock
+    monkeypatch.setattr(pool, "PooledBlock", lambda allocation, last_use: block(allocation, ()))
     with pytest.raises(StreamRace, match="does not wait for"):
         program(checked_device())
 
