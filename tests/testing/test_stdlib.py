@@ -44,7 +44,8 @@ def patchable():
     builtins = sleep, time.time, Lock().acquire, RLock().__exit__, queue.SimpleQueue().get
     owners = threading, Thread, Event, Future, ThreadPoolExecutor
     filters = [*logging.getLogger("concurrent.futures").filters]
-    functions = [[each for each in vars(owner).values() if callable(each)] for owner in owners]
+    hook = threading.excepthook  # pytest may change it for each phase of a test
+    functions = [[f for f in vars(owner).values() if callable(f) and f != hook] for owner in owners]
     return [*map(c_function, builtins)], functions, filters, [*vars(Barrier).values()]
 
 

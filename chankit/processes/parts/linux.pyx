@@ -175,7 +175,7 @@ def new_bell(int64_t identity):
     """Return this process's bell. What it reads are the keys of channels, of 8 bytes each."""
     global bell_fd
     bell = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-    bell.bind(f"\0chankit-{identity}")
+    bell.bind(b"\0chankit-%d" % identity)  # Cython 3.1 misspells a NUL in an f-string
     bell_fd = bell.fileno()
     return bell
 

@@ -62,7 +62,7 @@ cdef class Seating:
 
     def excuse(self):
         if self.is_seated():
-            system.store(&self.seat.holder, -abs(system.load(&self.seat.holder)))
+            system.store(&self.seat.holder, -identity_in(self.seat))
 
     def holders(self):
         """The number and the word of each seat that is taken."""
@@ -113,7 +113,12 @@ cdef class Seating:
         for number in range(system.load(&self.table.used)):
             seat = &self.table.seats[number]
             if system.load(&seat.wants[side]) and system.swap(&seat.wants[side], False):
-                ring_bell(abs(system.load(&seat.holder)), self.table.key)
+                ring_bell(identity_in(seat), self.table.key)
+
+
+cdef inline int64_t identity_in(Seat *seat) noexcept:
+    cdef int64_t holder = system.load(&seat.holder)
+    return -holder if holder < 0 else holder  # `abs` would make a Python integer
 
 
 cdef void vacate(Seat *seat, int64_t holder) noexcept:
