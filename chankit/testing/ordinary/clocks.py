@@ -36,8 +36,10 @@ class Clocks:
 
     def _sleep(self, frame: FrameType, module: object, seconds: Any) -> object:
         simulation, call = self._simulation, call_from(frame)
-        seconds = seconds if isinstance(seconds, float) else operator.index(seconds)
-        if call.role is CallerKind.OUTSIDE or not 0 <= seconds <= threading.TIMEOUT_MAX:
+        if hasattr(seconds, "__index__"):
+            seconds = operator.index(seconds)
+        is_valid = isinstance(seconds, int | float) and 0 <= seconds <= threading.TIMEOUT_MAX
+        if call.role is CallerKind.OUTSIDE or not is_valid:
             return NotImplemented  # the real function knows what to raise
         if call.pinned:
             simulation.scheduler.skip_time(seconds)
