@@ -15,7 +15,7 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # numba-cuda has no free-threaded build.
-collect_ignore = [] if importlib.util.find_spec("numba_cuda") else ["gpu/test_cuda.py"]
+collect_ignore_glob = [] if importlib.util.find_spec("numba_cuda") else ["gpu/test_cuda*.py"]
 
 
 def pytest_generate_tests(metafunc):

@@ -22,6 +22,12 @@ def until(condition):
         time.sleep(0.0005)
 
 
+def until_freed(condition):
+    """Without the GIL, what a sleeping thread made is freed when it wakes, or by a collection."""
+    has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
+    until(condition if has_gil else lambda: (gc.collect(), condition())[1])
+
+
 async def auntil(condition):
     """Let the loop run until a state."""
     async with asyncio.timeout(PATIENCE):

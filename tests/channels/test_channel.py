@@ -131,11 +131,12 @@ def test_timeouts_leave_nothing_behind():
     try:
         time_out(10_000)
         gc.collect()
-        grown, _ = tracemalloc.get_traced_memory()
+        places = [tracemalloc.Filter(True, place) for place in (__file__, "*/chankit/select/*")]
+        ours = tracemalloc.take_snapshot().filter_traces(places)  # other threads allocate too
     finally:
         tracemalloc.stop()
     assert entries(channel) == 0
-    assert grown < 50_000
+    assert sum(trace.size for trace in ours.traces) < 50_000
 
 
 @each_receive

@@ -33,7 +33,7 @@ from chankit import (
 )
 from chankit.testing import Deadlock, Schedule, explore, schedules
 from tests.core.test_interruption import at_every_point, ctrl_c, interrupted_at
-from tests.support import PATIENCE, ROOT, auntil, until
+from tests.support import PATIENCE, ROOT, auntil, until, until_freed
 
 
 def simulated(test):
@@ -459,7 +459,7 @@ def test_an_idle_batcher_keeps_neither_requests_nor_results():
         gc.disable()
         try:
             kept = weakref.ref(batcher(Model()))
-            until(lambda: kept() is None)
+            until_freed(lambda: kept() is None)
         finally:
             gc.enable()
 

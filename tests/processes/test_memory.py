@@ -13,7 +13,7 @@ import pytest
 from chankit import Group, ProcessChannel, select
 from tests.channels.waits import BLOCKING_SENDS, each
 from tests.processes.peers import memories, needs_rings, place_of, run_script, shared_bytes
-from tests.support import until
+from tests.support import until, until_freed
 
 pytestmark = needs_rings
 
@@ -61,7 +61,7 @@ def test_memory_and_descriptors_are_flat_at_ten_times_the_items():
             (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
             gc.collect()  # which empties the interpreter's lists of free tuples
             # The watcher holds about this much for a moment, while it reads /proc.
-            until(lambda: tracemalloc.get_traced_memory()[0] < 10_000)
+            until_freed(lambda: tracemalloc.get_traced_memory()[0] < 10_000)
         finally:
             tracemalloc.stop()
     assert later_descriptors == descriptors

@@ -40,7 +40,7 @@ from tests.core.test_interruption import (
 )
 from tests.processes.conftest import belongings, held_in, leaving_nothing
 from tests.processes.remote import check_in, die, hold, present, release
-from tests.support import frequent_switches, until
+from tests.support import frequent_switches, until, until_freed
 
 
 def occupy(pool, folder):
@@ -675,9 +675,9 @@ def test_a_finished_call_keeps_neither_its_arguments_nor_its_result(pool):
     call = pool.submit(set, argument := {1})
     references = weakref.ref(argument), weakref.ref(call.result())
     del argument
-    until(lambda: references[0]() is None)
+    until_freed(lambda: references[0]() is None)
     del call
-    until(lambda: references[1]() is None)
+    until_freed(lambda: references[1]() is None)
 
 
 def test_descriptors_and_threads_are_flat(transport):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import copy
 import math
 import time
@@ -73,7 +74,9 @@ class CpuProgram(Program):
         return wary
 
     def bind(self, shape: Shape, args: tuple[Any, ...]) -> Callable[[], None]:
-        return partial(self._run_and_warn if self._warns else self._run, shape, args)
+        if self._warns:  # Without the GIL, the filters of warnings belong to the caller's context.
+            return partial(contextvars.copy_context().run, self._run_and_warn, shape, args)
+        return partial(self._run, shape, args)
 
     def _run_and_warn(self, shape: Shape, args: tuple[Any, ...]) -> None:
         assert self._overflows is not None
