@@ -11,8 +11,9 @@ from tests.support import run_python
 def test_import_loads_nothing_heavy():
     finished = run_python("""
         import sys
+        before = set(sys.modules)  # other packages' start-up hooks load some
         from chankit import Channel, Group, select
-        print({"concurrent.futures", "dataclasses", "inspect"} & set(sys.modules))
+        print({"concurrent.futures", "dataclasses", "inspect"} & set(sys.modules) - before)
         print({"numpy", "numba", "asyncio", "tqdm", "optree"} & set(sys.modules))
     """)
     assert finished.stdout == "set()\n" * 2, finished.stderr
