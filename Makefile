@@ -88,7 +88,7 @@ $(VENV)/.dev: setup.cfg | $(BIN)/python
 
 $(VENV)/.bench: setup.cfg | $(BIN)/python
 	@$(BIN)/python .ci/find_compiler.py
-	$(BIN)/python -m pip install -q torch==2.13.0 -e ".[bench$(CUDA)]"
+	$(BIN)/python -m pip install -q torch==2.13.0 -e ".[bench]"
 	@touch $@
 
 $(FULL)/.full: setup.cfg
