@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import ctypes
+import importlib.util
 import logging
 import queue
 import re
@@ -581,3 +582,29 @@ def test_threads_that_keep_waking_each_other_starve_no_sleeper():
         return now()
 
     assert run(main) >= 2
+
+
+class TestOtherSimpleQueues:
+    def test_a_copy_of_the_module_waits_and_raises_its_own_empty(self):
+        spec = importlib.util.find_spec("_queue")
+        spec.loader.exec_module(copy := importlib.util.module_from_spec(spec))
+        assert copy.Empty is not queue.Empty
+
+        def main():
+            items = copy.SimpleQueue()
+            raising(copy.Empty, items.get)
+            Timer(1, items.put, ["late"]).start()
+            return items.get()
+
+        assert run(main) == "late"
+
+    def test_get_calls_none_of_a_subclasss_methods(self):
+        class Blocking(queue.SimpleQueue):
+            get_nowait = qsize = None
+
+        def main():
+            items = Blocking()
+            Timer(1, items.put, ["late"]).start()
+            return items.get()
+
+        assert run(main) == "late"

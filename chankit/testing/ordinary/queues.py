@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from types import FrameType
 from typing import Any
 
@@ -55,12 +55,15 @@ class Queues:
         self._steps.begin(call, queue, "SimpleQueue", "get")
         if call.role is CallerKind.OUTSIDE or not block:
             return NotImplemented
-        (spare := SimpleQueue[None]()).put(None)
+        # A subclass's methods are not ours to call, and a copy of the module has its own `Empty`.
+        plain: Any = next(kind for kind in type(queue).__mro__ if kind.__module__ == "_queue")
+        (spare := plain()).put(None)
         spare.get(block, timeout)  # raises as the real call would
         deadline = simulation.now() + (math.inf if timeout is None else timeout)
+        has_items = functools.partial(plain.qsize, queue)
         while True:
-            with suppress(Empty):
-                return queue.get_nowait()
+            with suppress(Exception):  # only ever `Empty`
+                return plain.get_nowait(queue)
             wait = Wait(self._steps.told(call, queue, "SimpleQueue", "get"), call.place, idle=idle)
-            if timeout == 0 or not simulation.wait(wait, queue, queue.qsize, deadline):
-                raise Empty
+            if timeout == 0 or not simulation.wait(wait, queue, has_items, deadline):
+                return spare.get_nowait()  # raises `Empty`
