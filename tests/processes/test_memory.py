@@ -60,8 +60,9 @@ def test_memory_and_descriptors_are_flat_at_ten_times_the_items():
             # The interpreter's cache of attributes keeps some hundreds of their names.
             (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
             gc.collect()  # which empties the interpreter's lists of free tuples
-            # The watcher holds about this much for a moment, while it reads /proc.
-            until_freed(lambda: tracemalloc.get_traced_memory()[0] < 10_000)
+            # Less than the smallest object for each item. The watcher holds more for a moment,
+            # while it reads /proc, and a collector without the GIL keeps 12 KB of its own.
+            until_freed(lambda: tracemalloc.get_traced_memory()[0] < 1000 * sys.getsizeof(object()))
         finally:
             tracemalloc.stop()
     assert later_descriptors == descriptors
