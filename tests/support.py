@@ -12,6 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 30
+HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
 def until(condition):
@@ -24,8 +25,7 @@ def until(condition):
 
 def until_freed(condition):
     """Without the GIL, what a sleeping thread made is freed when it wakes, or by a collection."""
-    has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
-    until(condition if has_gil else lambda: (gc.collect(), condition())[1])
+    until(condition if HAS_GIL else lambda: (gc.collect(), condition())[1])
 
 
 async def auntil(condition):

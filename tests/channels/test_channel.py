@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import pytest
 
+import chankit
 from chankit import Channel, ChannelClosed, Group, Receiver, Sender, after, go, select
 from tests.channels.waits import (
     BLOCKING_RECEIVES,
@@ -131,7 +132,7 @@ def test_timeouts_leave_nothing_behind():
     try:
         time_out(10_000)
         gc.collect()
-        places = [tracemalloc.Filter(True, place) for place in (__file__, "*/chankit/select/*")]
+        places = [tracemalloc.Filter(True, each) for each in (__file__, f"{chankit.__path__[0]}/*")]
         ours = tracemalloc.take_snapshot().filter_traces(places)  # other threads allocate too
     finally:
         tracemalloc.stop()

@@ -13,7 +13,7 @@ import pytest
 from chankit import Group, ProcessChannel, select
 from tests.channels.waits import BLOCKING_SENDS, each
 from tests.processes.peers import memories, needs_rings, place_of, run_script, shared_bytes
-from tests.support import until, until_freed
+from tests.support import HAS_GIL, until, until_freed
 
 pytestmark = needs_rings
 
@@ -60,9 +60,9 @@ def test_memory_and_descriptors_are_flat_at_ten_times_the_items():
             # The interpreter's cache of attributes keeps some hundreds of their names.
             (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
             gc.collect()  # which empties the interpreter's lists of free tuples
-            # Less than the smallest object for each item. The watcher holds more for a moment,
-            # while it reads /proc, and a collector without the GIL keeps 12 KB of its own.
-            until_freed(lambda: tracemalloc.get_traced_memory()[0] < 1000 * sys.getsizeof(object()))
+            collectors_own = 0 if HAS_GIL else 12_000  # its buffers
+            # The watcher holds about this much for a moment, while it reads /proc.
+            until_freed(lambda: tracemalloc.get_traced_memory()[0] < 10_000 + collectors_own)
         finally:
             tracemalloc.stop()
     assert later_descriptors == descriptors
